@@ -11,9 +11,16 @@ import click
 
 from nri_plugin.cli.asking import Answer, find_run_dir, subject_argument
 from nri_plugin.cli.options import config_option, echo_json, json_option
-from nri_plugin.cli.wording import cpu_request, duration, event_line
 from nri_plugin.monitoring.client import ask
-from nri_plugin.monitoring.text import LEVEL_NAMES, counted, free_blocks, printable
+from nri_plugin.wording import (
+    LEVEL_NAMES,
+    counted,
+    cpu_request,
+    duration,
+    event_line,
+    free_blocks,
+    printable,
+)
 
 _HEADLINES = {
     "exclusive": "has CPUs {} to itself.",

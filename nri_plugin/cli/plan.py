@@ -10,15 +10,14 @@ import click
 
 from nri_plugin.cli.asking import Answer, find_run_dir
 from nri_plugin.cli.options import config_option, echo_json, json_option
-from nri_plugin.cli.wording import cpu_request
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.monitoring.client import ask
-from nri_plugin.monitoring.text import printable
 from nri_plugin.nri.messages import pod_spec, size_of
 from nri_plugin.placement.resources import HUGEPAGES
 from nri_plugin.simulation.messages import linux_resources, pod_message
+from nri_plugin.wording import cpu_request, printable
 
 MAX_CONTAINERS = 2000
 

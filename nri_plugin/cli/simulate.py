@@ -60,7 +60,7 @@ def simulate(
     Example:
       nri-cpuset simulate pods.yaml --machine epyc-genoa-nps1-384 --compare
     """
-    from nri_plugin.cli import outcome as show
+    from nri_plugin.cli.drawing import simulate as show
     from nri_plugin.host.machine_file import load_machine
     from nri_plugin.manifests import read_pods
     from nri_plugin.placement.policy import Strategy

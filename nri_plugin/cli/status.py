@@ -42,7 +42,7 @@ def status(everyone: bool, watch: bool, config_path: Path | None, as_json: bool)
 
 def _draw(answers: Iterable[Answer | UserError], watch: bool) -> None:
     from nri_plugin.cli.drawing import plain_console
-    from nri_plugin.cli.overview import overview
+    from nri_plugin.cli.drawing.status import overview
 
     console = plain_console()
     pictures = (

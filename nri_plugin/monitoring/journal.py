@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from nri_plugin.monitoring.text import printable
+from nri_plugin.wording import printable
 
 MAX_WAITING_LINES = 2000
 MAX_LINE_CHARACTERS = 8000

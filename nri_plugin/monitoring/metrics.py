@@ -15,11 +15,11 @@ from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.state import Pod
 from nri_plugin.config import HostIsolation
 from nri_plugin.monitoring import census
+from nri_plugin.monitoring.alignment import largest_free_blocks
 from nri_plugin.monitoring.history import History
-from nri_plugin.monitoring.shape import largest_free_blocks
 from nri_plugin.monitoring.tally import BUCKETS, Tally
-from nri_plugin.monitoring.text import printable
 from nri_plugin.pacing import paced
+from nri_plugin.wording import printable
 
 if TYPE_CHECKING:
     from nri_plugin.node import Node

@@ -15,9 +15,9 @@ from nri_plugin.monitoring.control import Control
 from nri_plugin.monitoring.history import History
 from nri_plugin.monitoring.metrics import Exporter
 from nri_plugin.monitoring.tally import BUCKETS, Tally
-from nri_plugin.monitoring.text import sentence
 from nri_plugin.monitoring.web import Web
 from nri_plugin.pacing import paced
+from nri_plugin.wording import sentence
 
 if TYPE_CHECKING:
     from nri_plugin.node import Node

@@ -16,12 +16,12 @@ from nri_plugin.allocation.state import NO_GRANT, Container, Grant, Pod
 from nri_plugin.allocation.workload import NOWHERE, ContainerSpec, Qos
 from nri_plugin.errors import UserError
 from nri_plugin.monitoring import census
+from nri_plugin.monitoring.alignment import alignment, largest_free_blocks
 from nri_plugin.monitoring.census import Standing
 from nri_plugin.monitoring.history import History, Query
-from nri_plugin.monitoring.shape import alignment, largest_free_blocks
-from nri_plugin.monitoring.text import printable
 from nri_plugin.pacing import paced
 from nri_plugin.placement.request import Reason, Refusal
+from nri_plugin.wording import printable
 
 if TYPE_CHECKING:
     from nri_plugin.node import Node

@@ -41,7 +41,7 @@ _LONGEST_PARENT = 36
 _ROOM_BYTES = 1 << 30
 
 
-class Node:
+class SimulatedNode:
     def __init__(self, directory: Path, host: HostTree, runtime: Runtime) -> None:
         self.directory = directory
         self.host = host
@@ -119,7 +119,7 @@ def simulated_node(
     containerd: str = DEFAULT_VERSION,
     partitions: bool = False,
     start: bool = True,
-) -> Iterator[Node]:
+) -> Iterator[SimulatedNode]:
     """Without `start`, the node has no plugin until `node.daemon.start()`."""
     if isinstance(machine, str):
         machine = load_machine(machine)
@@ -128,7 +128,7 @@ def simulated_node(
         host = HostTree(directory / "host", machine, driver, partitions)
         runtime = Runtime(directory / "nri.sock", host.cgroups, containerd)
         with closing(runtime.port):
-            node = Node(directory, host, runtime)
+            node = SimulatedNode(directory, host, runtime)
             node.configure(config or {})
             try:
                 if start:
@@ -150,3 +150,6 @@ def _free_port() -> int:
     with socket.create_server((_LOOPBACK, 0)) as server:
         port: int = server.getsockname()[1]
         return port
+
+
+Node = SimulatedNode

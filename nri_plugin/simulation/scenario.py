@@ -13,7 +13,7 @@ from nri_plugin.errors import UserError
 from nri_plugin.host.survey import survey
 from nri_plugin.manifests import ContainerManifest, PodManifest, Role
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
-from nri_plugin.simulation.node import Node, simulated_node
+from nri_plugin.simulation.node import SimulatedNode, simulated_node
 from nri_plugin.simulation.pod import Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine
@@ -93,7 +93,7 @@ def play(
 
 
 class _Scenario:
-    def __init__(self, node: Node, rules: Rules, extended: Resources) -> None:
+    def __init__(self, node: SimulatedNode, rules: Rules, extended: Resources) -> None:
         self.steps: list[Step] = []
         self.wanted: dict[str, PodManifest] = {}
         self._node = node

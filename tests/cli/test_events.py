@@ -1,9 +1,9 @@
 import json
 
 from nri_plugin.monitoring.client import MAX_EVENTS
-from nri_plugin.monitoring.text import printable
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
+from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, failure, output, report, running
 
 

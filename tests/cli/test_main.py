@@ -34,7 +34,7 @@ def test_completion(before, typed, offered):
 
 
 def test_status_imports_none_of_the_daemons_libraries():
-    script = "import sys, nri_plugin.cli.status, nri_plugin.cli.overview; print(*sys.modules)"
+    script = "import sys, nri_plugin.cli.status, nri_plugin.cli.drawing.status; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "yaml" in loaded
     assert not {"asyncio", "google.protobuf", "msgspec", "sqlite3"}.intersection(loaded)

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.cli import main
-from nri_plugin.monitoring.text import printable
 from nri_plugin.simulation.node import COMMAND
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
+from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, REPOSITORY, output, report, running
 
 COMMANDS = {

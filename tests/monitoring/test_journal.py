@@ -7,9 +7,9 @@ import pytest
 
 from nri_plugin.monitoring import journal
 from nri_plugin.monitoring.journal import log_to_journal
-from nri_plugin.monitoring.text import sentence
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
+from nri_plugin.wording import sentence
 
 log = logging.getLogger("nri_plugin.example")
 

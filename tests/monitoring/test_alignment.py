@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.host.machine_file import load_machine
-from nri_plugin.monitoring.shape import alignment
+from nri_plugin.monitoring.alignment import alignment
 from nri_plugin.topology.cpuset import CpuSet
 
 EPYC = load_machine("epyc-genoa-nps1-384")  # 16 CPUs an L3; CPU n and n + 192 share a core.

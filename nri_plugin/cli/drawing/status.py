@@ -8,12 +8,11 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from nri_plugin.cli.asking import Answer
-from nri_plugin.cli.cpumap import cpu_map, holder_symbol
 from nri_plugin.cli.drawing import columns
-from nri_plugin.cli.wording import cpu_request, duration
-from nri_plugin.monitoring.text import counted, free_blocks, printable
+from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Cpu, Machine
+from nri_plugin.wording import counted, cpu_request, duration, free_blocks, printable
 
 _TROUBLES = {
     "standby": "Standing by: kubelet's static CPU manager policy is in charge.",

@@ -9,14 +9,13 @@ from typing import Any
 from rich.text import Text
 
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.cli.cpumap import cpu_map, holder_symbol
 from nri_plugin.cli.drawing import columns, plain_console
-from nri_plugin.cli.wording import cpu_request
-from nri_plugin.monitoring.shape import alignment
-from nri_plugin.monitoring.text import printable
+from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
+from nri_plugin.monitoring.alignment import alignment
 from nri_plugin.simulation.scenario import Action, ContainerResult, Outcome, Standing, Step
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
+from nri_plugin.wording import cpu_request, printable
 
 _SPAN_HEADINGS = {"numa_node": "Nodes", "l3": "L3s", "core": "Cores"}
 _RESULT_WIDTH = 56
