@@ -17,7 +17,7 @@ from pathlib import Path
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.simulation.link import Exchange, Link
-from nri_plugin.simulation.node import Node, simulated_node
+from nri_plugin.simulation.node import SimulatedNode, simulated_node
 from nri_plugin.simulation.pod import Pod, make_pod
 from nri_plugin.topology.machine import Machine
 
@@ -45,7 +45,7 @@ class Timings:
 
 
 class Rig:
-    def __init__(self, node: Node, floor: Link) -> None:
+    def __init__(self, node: SimulatedNode, floor: Link) -> None:
         self.node = node
         self.exclusive: list[Pod] = []
         self.shared: list[Pod] = []

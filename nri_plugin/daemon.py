@@ -14,7 +14,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
-from nri_plugin import selfcheck
 from nri_plugin.allocation.books import memory_of
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.config import Config, load_config
@@ -30,6 +29,7 @@ from nri_plugin.node import Node
 from nri_plugin.nri.session import Session
 from nri_plugin.pacing import REST_S
 from nri_plugin.plugin import Plugin
+from nri_plugin.selfcheck import rounds
 
 READY_WITHIN_S = 10.0
 """kubelet starts after us, so this is the longest that an absent runtime holds it up."""
@@ -82,7 +82,7 @@ class Daemon:
         node.on_events = self._monitor.record
         plugin = Plugin(node, self._synchronized)
         self._session = Session(node.config.nri_socket, plugin, self._monitor.observe)
-        self._check = selfcheck.SelfCheck(node, self._resynchronize)
+        self._check = rounds.SelfCheck(node, self._resynchronize)
         self._ready, self._stopping, self._reloading = (asyncio.Event() for _ in range(3))
 
     async def run(self) -> None:
@@ -103,7 +103,7 @@ class Daemon:
             self._announce_ready(),
             self._feed_watchdog(),
             self._reload_on_request(),
-            _every(selfcheck.INTERVAL_S, self._check_self),
+            _every(rounds.INTERVAL_S, self._check_self),
             _every(_WATCH_INTERVAL_S, self._watch_host),
         ]
         try:

@@ -69,7 +69,7 @@ class Node:
                         self.notices.publish(pod)
             if changes:
                 self._store.save(changes)
-            self.enforcer.touch(touched)
+            self.enforcer.targets.touched |= touched
         if events := books.events:
             books.events = []
             self.on_events(events)
@@ -88,6 +88,11 @@ class Node:
         if self.books.touched and not self._push_timer:
             self._push_timer = asyncio.get_running_loop().call_later(_PUSH_DELAY_S, self.enforce)
         self.commit()
+
+    def runtime_wrote(self, container: Container) -> None:
+        """The runtime has just written its spec over whatever we had set on its cgroup."""
+        self.enforcer.distrust(container.spec.cgroup)
+        self.books.touch(container.pod)
 
     def keep(self, container: Container, cpus: CpuSet) -> None:
         """Set its must-keep set, or raise a Refusal."""
@@ -150,8 +155,6 @@ class Node:
         """Follow a new config, or a machine that has changed."""
         self._configure(config, rules)
         change_rules(self.books, rules)
-        for pod in self.books.pods.values():
-            self.books.touch(pod)
         self.enforce()
 
     def _configure(self, config: Config, rules: Rules) -> None:

@@ -47,7 +47,6 @@ class Plugin:
             "StopPodSandbox": self._stop_pod,
             "RemovePodSandbox": self._stop_pod,
             "CreateContainer": self._create,
-            "PostCreateContainer": lambda _: b"",
             "StartContainer": self._start,
             "PostStartContainer": self._started,
             "UpdateContainer": self._update,
@@ -68,16 +67,16 @@ class Plugin:
             event = nri_pb2.Event.FromString(payload)
         elif method == "StateChange":
             event = nri_pb2.StateChangeEvent.FromString(payload)
-            method = messages.EVENTS.get(event.event, "PostCreateContainer")
+            method = messages.EVENTS.get(event.event, "")
         elif method == "Synchronize":
             return self._synchronize(payload)
         elif method == "Configure":
             return self._configure(nri_pb2.ConfigureRequest.FromString(payload))
-        elif method == "Shutdown":
+        elif method in ("PostCreateContainer", "Shutdown"):
             return b""
         else:
             raise CallError(Code.UNIMPLEMENTED, f"unknown method {method[:100]!r}")
-        if self._node.vitals.standby:
+        if self._node.vitals.standby or not method:
             return b""
         try:
             return self._handlers[method](event)
@@ -180,7 +179,7 @@ class Plugin:
         if container := self._known(event, Phase.STARTING):
             lifecycle.advance(node.books, container, Phase.STARTING)
             node.witness.take_note(container.pod)
-            node.enforcer.distrust(container.pod, container.spec.cgroup)
+            node.runtime_wrote(container)
         node.enforce()
         return self._after_barrier(b"")
 
@@ -210,7 +209,8 @@ class Plugin:
         node, books = self._node, self._node.books
         if books.containers.get(container.spec.id) is not container:
             return b""  # It exited while we looked for its devices.
-        node.enforcer.distrust_quota(container.pod)
+        # kubelet puts the pod's quota back whenever it tries a resize.
+        node.enforcer.distrust_quota(container.pod.spec.cgroup)
         try:
             own = Update(container.spec.id, resize.request(books, container, size, surroundings))
             updates = take_updates(books) if books.stale else []
@@ -225,7 +225,7 @@ class Plugin:
         if container := node.books.containers.get(event.container.id):
             reported = messages.container_spec(event.container, container.pod.spec, Phase.RUNNING)
             resize.confirm(node.books, container, reported)
-            node.enforcer.distrust(container.pod, container.spec.cgroup)
+            node.runtime_wrote(container)
             node.enforce()
         return b""
 

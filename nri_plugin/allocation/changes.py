@@ -20,10 +20,11 @@ def change_rules(books: Books, rules: Rules) -> None:
     before, online = books.rules.machine.online, rules.machine.online
     books.follow(rules)
     books.take_from_holds(before - online)
+    for pod in books.pods.values():
+        books.touch(pod)
     bereft = []
     for container in books.containers.values():
         pod, spec, claim = container.pod, container.spec, container.claim
-        books.touch(pod)
         with suppress(Refusal):  # It keeps the wishes it was admitted with.
             container.wishes = read_wishes(pod.spec.annotations, spec.name, rules)
         if claim and not claim.cpus <= online:

@@ -13,19 +13,13 @@ import time
 from collections.abc import Iterable
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.settings import (
-    Setting,
-    follows_pool,
-    partitions,
-    pod_settings,
-    pool_settings,
-)
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.settings import Setting
+from nri_plugin.allocation.targets import Targets
 from nri_plugin.config import HostIsolation
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.partitions import Partitions
 from nri_plugin.host.systemd import Systemd, Unreachable, properties
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.cpuset import EMPTY
 
 PATIENCE_S = 0.8
 """How long systemd has before the files are written without it."""
@@ -47,34 +41,24 @@ class Enforcer:
 
     def start_over(self, books: Books) -> None:
         """Assume nothing of the cgroups."""
-        self._books = books
-        self.wanted: dict[str, Setting] = {}
-        self.wanted_partitions: dict[str, CpuSet] = {}
+        self.targets = Targets(books)
         self._applied: dict[str, Setting] = {}
         self._due: dict[str, Setting] = {}
         self._written: dict[str, Setting] = {}
         """In the files, while the property is still due or in flight."""
-        self._touched = dict(books.touched)
-        self._followers: dict[str, Pod] = {}
-        self._paths: dict[str, list[str]] = {}
-        self._pool = EMPTY
         self._partitions_due = True
         self.partitions.discover(books.roots)
 
-    def touch(self, pods: dict[str, Pod]) -> None:
-        self._touched |= pods
+    def distrust_quota(self, path: str) -> None:
+        """Set it again at the next revision of its target."""
+        if applied := self._applied.get(path):
+            self._applied[path] = Setting(applied.cpus, applied.mems)
+        self._written.pop(path, None)
 
-    def distrust_quota(self, pod: Pod) -> None:
-        """kubelet puts the pod's quota back whenever it tries a resize."""
-        if applied := self._applied.get(pod.spec.cgroup):
-            self._applied[pod.spec.cgroup] = applied._replace(quota=0)
-        self._written.pop(pod.spec.cgroup, None)
-        self._books.touch(pod)
-
-    def distrust(self, pod: Pod, cgroup: str) -> None:
-        """The runtime has just written to this container's cgroup."""
-        self._forget(cgroup)
-        self._books.touch(pod)
+    def distrust(self, path: str) -> None:
+        """Set all of it again at the next revision of its target."""
+        for table in (self._applied, self._due, self._written):
+            table.pop(path, None)
 
     def is_settled(self, path: str) -> bool:
         """Whether its files should by now say what is wanted."""
@@ -88,13 +72,13 @@ class Enforcer:
         self._write(path, setting)
         if self._systemd.manages(path):
             self._applied.pop(path, None)
-            whole = self.wanted.get(path, setting)
+            whole = self.targets.settings.get(path, setting)
             self._due[path] = whole._replace(cpus=whole.cpus or setting.cpus)
             self.push()
 
     def push(self) -> None:
         """Start on whatever is due."""
-        self._derive()
+        self._find_due()
         if self._sender:
             if time.monotonic() > self._sent_at + PATIENCE_S:
                 self._write_outstanding()
@@ -107,11 +91,6 @@ class Enforcer:
                 for path, change in self._take_due():
                     self._write(path, change)
                 self._grow_partitions()
-
-    @property
-    def behind(self) -> bool:
-        """Whether `wanted` lags the books, until the next push."""
-        return bool(self._touched)
 
     @property
     def busy(self) -> bool:
@@ -132,41 +111,12 @@ class Enforcer:
             self._sender.cancel()
         await self._systemd.close()
 
-    def _derive(self) -> None:
-        books, partitioned = self._books, self.partitions.level is not HostIsolation.NONE
-        if (pool := books.pool) != self._pool:
-            self._pool = pool
-            self._touched = self._followers | self._touched
-        self._want(pool_settings(books))
-        touched, self._touched = self._touched, {}
-        for uid in touched:
-            pod = books.pods.get(uid)
-            settings = pod_settings(books, pod, partitioned=partitioned) if pod else {}
-            own = partitions(pod) if pod and partitioned else {}
-            for path in self._paths.pop(uid, ()):
-                if path not in settings:
-                    self.wanted.pop(path, None)
-                    self._forget(path)
-                if path not in own and path in self.wanted_partitions:
-                    del self.wanted_partitions[path]
-                    self._partitions_due = True
-            self._followers.pop(uid, None)
-            if pod:
-                self._paths[uid] = [*settings, *own]
-                self._want(settings)
-                if partitioned or follows_pool(pod):
-                    self._followers[uid] = pod
-            if not own.items() <= self.wanted_partitions.items():
-                self.wanted_partitions |= own
-                self._partitions_due = True
-
-    def _forget(self, path: str) -> None:
-        for table in (self._applied, self._due, self._written):
-            table.pop(path, None)
-
-    def _want(self, settings: dict[str, Setting]) -> None:
-        for path, setting in settings.items():
-            self.wanted[path] = setting
+    def _find_due(self) -> None:
+        revision = self.targets.revise(partitioned=self.partitions.level is not HostIsolation.NONE)
+        self._partitions_due |= revision.repartitioned
+        for path in revision.dropped:
+            self.distrust(path)
+        for path, setting in revision.settings.items():
             if self._written.get(path, setting) != setting:
                 del self._written[path]
             if self._applied.get(path) != setting:
@@ -191,7 +141,7 @@ class Enforcer:
                 0 if setting.quota == before.quota else setting.quota,
                 setting.period,
             )
-            if path in self.wanted:
+            if path in self.targets.settings:
                 self._applied[path] = setting
             if change.cpus or change.mems or change.quota:
                 gains = bool(before.cpus and change.cpus - before.cpus)
@@ -235,13 +185,13 @@ class Enforcer:
         """Their properties are still to be set, at the next push."""
         for path in paths:
             self._applied.pop(path, None)
-            if path in self.wanted:
-                self._due[path] = self.wanted[path]
+            if path in self.targets.settings:
+                self._due[path] = self.targets.settings[path]
 
     def _write_outstanding(self) -> None:
         self._shrink_partitions()
         for path in self._in_flight | self._due:
-            setting = self._due.get(path) or self.wanted.get(path)
+            setting = self._due.get(path) or self.targets.settings.get(path)
             if setting and self._written.get(path) != setting and self._cgroups.exists(path):
                 self._write(path, setting)
                 self._written[path] = setting
@@ -260,10 +210,10 @@ class Enforcer:
 
     def _shrink_partitions(self) -> None:
         if self._partitions_due and self.partitions.in_use:
-            self.partitions.shrink(self.wanted_partitions)
+            self.partitions.shrink(self.targets.partitions)
 
     def _grow_partitions(self) -> None:
         if self._partitions_due and self.partitions.in_use:
             self._shrink_partitions()  # What is wanted may have changed while systemd worked.
-            self.partitions.grow(self.wanted_partitions)
+            self.partitions.grow(self.targets.partitions)
         self._partitions_due = False
