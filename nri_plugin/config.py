@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from nri_plugin import config_values as values
-from nri_plugin.errors import UserError
 from nri_plugin.placement.policy import Policy, Scope, Strategy, TopologyPolicy
 from nri_plugin.placement.resources import Booking
 from nri_plugin.topology.cpuset import CpuSet
-from nri_plugin.userfile import read_bounded
+from nri_plugin.userfile import is_absent, read_bounded
 from nri_plugin.yamlfile import read_mapping
 
 DEFAULT_PATH = Path("/etc/nri-cpuset/config.yaml")
@@ -57,13 +56,6 @@ def on_host(host_root: Path, path: Path | str) -> Path:
     return host_root / os.path.normpath(f"/{path}").lstrip("/")
 
 
-def _path(value: object) -> Path:
-    word = values.text(value).removeprefix("unix://")
-    if not isinstance(value, str) or not word or word.startswith("~") or not word.isprintable():
-        raise ValueError(f"expected a path such as /var/lib/example, not {word[:80]!r}")
-    return Path(word)
-
-
 KEYS: Mapping[str, Callable[[object], object]] = {
     "reservedSystemCPUs": values.cpus,
     "kubeReserved": values.reserved_cpu_amount,
@@ -77,7 +69,7 @@ KEYS: Mapping[str, Callable[[object], object]] = {
     "reservedMemory": values.reserved_memory,
     "placement": values.member(Strategy),
     "hostIsolation": values.member(HostIsolation),
-    **dict.fromkeys(PATH_KEYS, _path),
+    **dict.fromkeys(PATH_KEYS, values.path),
     "metricsAddress": values.address,
     # These come along when kubelet's settings are pasted, and have no effect.
     "cpuManagerPolicy": lambda value: values.one_of(value, ("static", "none")),
@@ -90,43 +82,36 @@ KEYS: Mapping[str, Callable[[object], object]] = {
 
 def load_config(path: Path | None) -> Config:
     """Read a file that must exist or, given None, the default one if there is one."""
-    if path is None:
-        try:
-            DEFAULT_PATH.lstat()
-        except FileNotFoundError:
-            return Config()
-        except OSError:
-            pass  # Reading it gives the better message.
-        path = DEFAULT_PATH
+    if path is None and is_absent(DEFAULT_PATH):
+        return Config()
+    path = path or DEFAULT_PATH
     return config_from(read_settings(path), path)
 
 
-def read_settings(path: Path) -> dict[object, object]:
+def read_settings(path: Path) -> dict[str, Any]:
     """The keys of our config or of kubelet's, not yet judged."""
     return read_mapping(read_bounded(path, MAX_BYTES), str(path))
 
 
-def paths_from(content: Mapping[Any, object], path: Path) -> Config:
+def paths_from(content: Mapping[str, object], path: Path) -> Config:
     """A config of which only the paths count, so that a mistake in another key does not matter."""
     wanted = {key.casefold() for key in PATH_KEYS}
-    return config_from({k: v for k, v in content.items() if str(k).casefold() in wanted}, path)
+    return config_from({k: v for k, v in content.items() if k.casefold() in wanted}, path)
 
 
 def parse_config(data: bytes, path: Path, host_root: Path = Path("/")) -> Config:
-    """`path` names the file in errors, and relative paths start beside it."""
     return config_from(read_mapping(data, str(path)), path, host_root)
 
 
-def config_from(content: Mapping[Any, object], path: Path, host_root: Path = Path("/")) -> Config:
+def config_from(content: Mapping[str, object], path: Path, host_root: Path = Path("/")) -> Config:
+    """`path` names the file in errors, and relative paths start beside it."""
     settings: dict[str, Any] = {"hostRoot": host_root}
-    try:
+    with values.in_file(path):
         for key, value in values.keyed(content.items(), KEYS).items():
             # A key without a value is as good as absent, but an empty address means off.
             if value is not None or key == "metricsAddress":
                 with values.within(key):
                     settings[key] = KEYS[key](value)
-    except ValueError as error:
-        raise UserError(f"{path}: {error}") from error
     return _config(settings, path)
 
 

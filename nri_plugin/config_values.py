@@ -1,4 +1,4 @@
-"""The config's values, in the forms that people write them. Each reader raises ValueError."""
+"""Values of configs and manifests, as people write them. Each reader raises ValueError."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
 from fractions import Fraction
+from pathlib import Path
 from typing import TypeVar
 
-from nri_plugin.errors import suggest
+from nri_plugin.errors import UserError, suggest
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.placement.quantity import parse_quantity
 from nri_plugin.placement.resources import MEMORY, Booking, Resources, hugepage_name
@@ -33,6 +34,15 @@ def within(name: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
+
+
+@contextmanager
+def in_file(file: object) -> Iterator[None]:
+    """Hand any error about a value to the user, under the name of its file."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{file}: {error}") from error
 
 
 def text(value: object) -> str:
@@ -78,9 +88,17 @@ def boolean(value: object) -> bool:
 
 
 def whole_number(value: object) -> int:
-    if not re.fullmatch("[0-9]{1,9}", word := text(value)):
-        raise ValueError(f"expected a whole number, not {word[:80]!r}")
-    return int(word)
+    word = text(value)
+    if not (match := re.fullmatch(r"([0-9]{1,10})(\.0)?", word)):
+        raise ValueError(f"expected a whole number from 0 up, not {word[:80]!r}")
+    return int(match[1])
+
+
+def path(value: object) -> Path:
+    word = text(value).removeprefix("unix://")
+    if not isinstance(value, str) or not word or word.startswith("~") or not word.isprintable():
+        raise ValueError(f"expected a path such as /var/lib/example, not {word[:80]!r}")
+    return Path(word)
 
 
 def cpus(value: object) -> CpuSet:
@@ -147,7 +165,7 @@ def reserved_memory(value: object) -> Booking:
 def _map(value: object) -> dict[str, object]:
     if not isinstance(value, dict):
         raise ValueError("expected lines of `key: value`, with a space after the colon")
-    return {str(key): each for key, each in value.items()}
+    return value
 
 
 def _memory_limits(limits: Mapping[str, object]) -> dict[str, int]:

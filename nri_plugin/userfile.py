@@ -7,6 +7,15 @@ from pathlib import Path
 from nri_plugin.errors import UserError
 
 
+def is_absent(path: Path) -> bool:
+    """Whether there is surely nothing there. Of anything else, reading it says what is wrong."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
 def read_bounded(path: Path, limit: int) -> bytes:
     """The whole file, which may be a pipe. Never reads far past `limit` bytes."""
     try:

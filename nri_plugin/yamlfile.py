@@ -1,14 +1,15 @@
 """YAML (and so JSON) from users, read within limits and without YAML 1.1's surprises.
 
-Only plain decimal numbers, `true`, `false` and `null` change type. `010`, `1:30`, `no` and dates
-stay the text that was typed, for the reader of that key to judge.
+Keys are text. Of values, only whole decimal numbers, `true`, `false` and `null` change type. `010`,
+`1.10`, `1:30`, `no` and dates stay the text that was typed, for the reader of that key to judge.
 """
 
 from __future__ import annotations
 
+import json
 import re
-from dataclasses import dataclass, field
-from typing import cast
+from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -16,11 +17,18 @@ from nri_plugin.errors import UserError
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 100
-MAX_VALUES = 300_000
-"""An alias counts as all that it stands for."""
+MAX_VALUES = 1_000_000
+"""An alias counts as all that it stands for, and a long text as several values."""
 
-_TAG = "tag:yaml.org,2002:"
-_HARMLESS_TAGS = {None, "!", *(_TAG + name for name in ("str", "map", "seq", "merge"))}
+_CHARACTERS_PER_VALUE = 100
+_HARMLESS_TAGS = {None, "!", *(f"tag:yaml.org,2002:{n}" for n in ("str", "map", "seq", "merge"))}
+_WORDS = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,29}")
+_SURROGATE_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
 # What pasting leaves behind, which is hard to see and gets only a vague syntax error.
 _HINTS = {
     rb"(?m)^ *\t": "indent with spaces, not tabs",
@@ -28,33 +36,16 @@ _HINTS = {
     rb"(?m)^```": "remove the ``` lines",
     rb"(?m)(^|: |- ) *\{\{": "render a template first, as with `helm template`",
 }
-# JSON writes an emoji as two escapes, which libyaml refuses.
-_ESCAPES = re.compile(rb"(?i)\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})")
-
-
-class _Loader(yaml.CSafeLoader):
-    yaml_implicit_resolvers = {}  # noqa: RUF012
-
-
-for _name, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"-?(0|[1-9][0-9]{0,29})",
-    "float": r"-?(0|[1-9][0-9]{0,29})\.[0-9]+",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"({_pattern})\Z"), None)
 
 
 def read_documents(data: bytes, source: str) -> list[object]:
     """Every document that is not empty. `source` names the input in errors."""
     if len(data) > MAX_BYTES:
         raise UserError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    if data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-        data = _ESCAPES.sub(_joined, data)
+    # JSON may write an emoji as two escapes, which libyaml refuses.
+    data = _SURROGATE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), data)
     try:
-        _check(data)
-        return [each for each in yaml.load_all(data, _Loader) if each is not None]
+        return [each for each in _Builder(data).documents() if each is not None]
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line + 1 if error.problem_mark else 0
         line = f", line {number}" if number else ""
@@ -68,7 +59,7 @@ def read_documents(data: bytes, source: str) -> list[object]:
         ) from error
 
 
-def read_mapping(data: bytes, source: str) -> dict[object, object]:
+def read_mapping(data: bytes, source: str) -> dict[str, Any]:
     """The one document of a settings file, which may be empty."""
     documents = read_documents(data, source) or [{}]
     if len(documents) > 1:
@@ -78,77 +69,80 @@ def read_mapping(data: bytes, source: str) -> dict[object, object]:
     return documents[0]
 
 
-def _joined(escapes: re.Match[bytes]) -> bytes:
-    if not escapes[1]:
-        return escapes[0]  # An escaped backslash.
-    return b"\\U%08x" % ord(bytes.fromhex((escapes[1] + escapes[2]).decode()).decode("utf-16-be"))
+class _Builder:
+    """Values from libyaml's events. `yaml.load` has no limits, and deep nesting crashes it."""
 
+    def __init__(self, data: bytes) -> None:
+        self._events: Iterator[Any] = yaml.parse(data, yaml.CSafeLoader)
+        self._anchors: dict[str, tuple[object, int, int]] = {}
+        """Each one's value, how many values that counts as, and how many levels it has."""
+        self._count = self._deepest = 0
 
-@dataclass(slots=True)
-class _Value:
-    anchor: str | None = None
-    is_mapping: bool = False
-    size: int = 1
-    height: int = 0
-    children: int = 0
-    text: str | None = None
-    """Of a scalar."""
-    key: yaml.ScalarEvent | None = None
-    """Of the entry that is being read."""
-    entries: dict[str, str | None] = field(default_factory=dict)
+    def documents(self) -> Iterator[object]:
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                self._anchors.clear()
+                yield self._value(next(self._events), 0)
 
-
-def _check(data: bytes) -> None:
-    """Enforce the limits on the stream of events, before anything is built from it."""
-    parents = [_Value()]
-    anchored: dict[str, _Value] = {}
-    total = 0
-    for event in yaml.parse(data, _Loader):
-        if (tag := getattr(event, "tag", None)) not in _HARMLESS_TAGS:
-            raise _refusal(event, f"the tag {tag!r:.60} is not supported")
-        if isinstance(event, yaml.CollectionStartEvent):
-            parents.append(_Value(event.anchor, isinstance(event, yaml.MappingStartEvent)))
-            if len(parents) > MAX_DEPTH + 1:
-                raise _refusal(event, f"nested more than {MAX_DEPTH} levels deep")
-            continue
-        parent = parents[-1]
-        if isinstance(event, yaml.CollectionEndEvent):
-            value, parent = parents.pop(), parents[-1]
-            total += 1
-        elif isinstance(event, yaml.ScalarEvent):
-            value = _Value(event.anchor, text=event.value)
-            total += 1
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchored:
+    def _value(self, event: Any, depth: int) -> object:
+        if event.anchor is None:
+            return self._build(event, depth)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
                 raise _refusal(event, "this alias does not follow a complete anchor of its name")
-            value = anchored[event.anchor]
-            total += value.size
-            if len(parents) + value.height > MAX_DEPTH + 1:
+            value, count, levels = self._anchors[event.anchor]
+            self._charge(event, count, depth + levels)
+            return value
+        count, deepest, self._deepest = self._count, self._deepest, depth
+        value = self._build(event, depth)
+        self._anchors[event.anchor] = value, self._count - count, self._deepest - depth
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _build(self, event: Any, depth: int) -> object:
+        if event.tag not in _HARMLESS_TAGS:
+            raise _refusal(event, f"the tag {event.tag!r:.60} is not supported")
+        if isinstance(event, yaml.ScalarEvent):
+            text = event.value
+            self._charge(event, 1 + len(text) // _CHARACTERS_PER_VALUE, depth)
+            if not event.implicit[0]:  # It is quoted.
+                return text
+            return int(text) if _INTEGER.fullmatch(text) else _WORDS.get(text, text)
+        self._charge(event, 1, depth + 1)
+        if isinstance(event, yaml.SequenceStartEvent):
+            return [self._value(each, depth + 1) for each in self._children()]
+        return self._mapping(depth + 1)
+
+    def _mapping(self, depth: int) -> dict[str, object]:
+        own: dict[str, object] = {}
+        inherited: dict[str, object] = {}
+        for event in self._children():
+            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            if isinstance(key, (dict, list)):
+                raise _refusal(event, "a key must be a single value")
+            if key == "<<":
+                for each in value if isinstance(value, list) else [value]:
+                    if not isinstance(each, dict):
+                        raise _refusal(event, "`<<` takes a map, or a list of maps")
+                    inherited |= {k: v for k, v in each.items() if k not in inherited}
+            # Charts often give a label twice, so a repeat that agrees is let through.
+            elif own.setdefault(str(key), value) != value:
+                raise _refusal(event, f"the key {key!r:.60} appears twice")
+        return inherited | own
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _charge(self, event: Any, count: int, depth: int) -> None:
+        self._count += count
+        if self._count > MAX_VALUES:
+            raise _refusal(event, f"more than {MAX_VALUES:,} values, counting what aliases repeat")
+        if depth > self._deepest:
+            self._deepest = depth
+            if depth > MAX_DEPTH:
                 raise _refusal(event, f"nested more than {MAX_DEPTH} levels deep")
-        else:
-            continue
-        if total > MAX_VALUES:
-            raise _refusal(event, f"more than {MAX_VALUES} values, counting what aliases repeat")
-        if value.anchor:
-            anchored[value.anchor] = value
-        if parent.is_mapping:
-            _check_entry(parent, event, value)
-        parent.children += 1
-        parent.size += value.size
-        parent.height = max(parent.height, value.height + 1)
 
 
-def _check_entry(mapping: _Value, event: yaml.Event, value: _Value) -> None:
-    """A key may come again only with the same plain value, as charts' labels often do."""
-    if mapping.children % 2 == 0:
-        mapping.key = event if isinstance(event, yaml.ScalarEvent) else None
-    elif key := mapping.key:
-        if key.value in mapping.entries and (
-            value.text is None or mapping.entries[key.value] != value.text
-        ):
-            raise _refusal(key, f"the key {key.value[:60]!r} appears twice")
-        mapping.entries[key.value] = value.text
-
-
-def _refusal(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, event.start_mark))
+def _refusal(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)

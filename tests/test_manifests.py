@@ -75,6 +75,11 @@ def read(tmp_path):
             [{"kind": "PodList", "items": [{**pod(), "kind": None}]}], "db", id="items take a kind"
         ),
         pytest.param([{"kind": "JobSet", "spec": 1}, pod()], "db", id="other kinds are skipped"),
+        pytest.param(
+            [{"apiVersion": "ray.io/v1", "kind": "RayDeployment"}, pod()],
+            "db",
+            id="a custom kind is no misspelling",
+        ),
         pytest.param([workload("Deployment", replicas=2)], "w-0 w-1", id="replicas are numbered"),
         pytest.param([workload("Deployment")], "w-0", id="one replica by default"),
         pytest.param([workload("Deployment", replicas="2")], "w-0 w-1", id="a quoted count"),
@@ -143,6 +148,10 @@ def test_forms_of_one_pod_read_alike(read, text):
     assert [found] == read(POD_TEXT)
     assert found.containers[0].requests == Resources(2000, GIB)
     assert (found.key, found.annotations) == ("default/db", {"nri-cpuset/exclusive": "false"})
+
+
+def test_a_name_that_looks_like_a_number_stays_as_typed(read):
+    assert read(POD_TEXT.replace("db", "1.10"))[0].name == "1.10"
 
 
 def test_standard_input(monkeypatch):
@@ -215,7 +224,10 @@ def test_a_pod_needs_its_peak_and_its_overhead(read):
         (pod(container("a", {"cpu": 3}, WHOLE)), "requests more cpu than its limit"),
         (pod({"name": "a", "resources": {"limit": WHOLE}}), "did you mean 'limits'"),
         (pod({"name": "a", "resources": None, "limits": WHOLE}), "go under `resources`"),
-        (workload("Deployment", replicas=-1), "spec.replicas must be a whole number"),
+        (
+            workload("Deployment", replicas=-1),
+            "spec.replicas is not valid: expected a whole number",
+        ),
         (workload("Deployment", replicas=2**31 - 1), f"limit of {MAX_PODS}"),
         (pod(*({"name": str(n)} for n in range(MAX_CONTAINERS + 1))), "more than 200 containers"),
         (pod(metadata={"annotations": {"a": "x" * (256 << 10)}}), "limit of 256 KiB"),

@@ -11,10 +11,10 @@ from nri_plugin.cli.options import complete_machine, config_option, echo_json, j
 from nri_plugin.config import load_config
 from nri_plugin.host.machine_file import load_machine, machine_json
 from nri_plugin.host.sysfs import read_machine
-from nri_plugin.monitoring.text import counted
 from nri_plugin.placement.quantity import format_bytes
 from nri_plugin.topology.cpuset import NodeSet
 from nri_plugin.topology.machine import Machine, NumaNode
+from nri_plugin.wording import counted
 
 
 @click.command()
@@ -56,8 +56,8 @@ def topology(
 
 
 def _draw(machine: Machine) -> None:
-    from nri_plugin.cli.cpumap import cpu_map
     from nri_plugin.cli.drawing import columns, plain_console
+    from nri_plugin.cli.drawing.cpumap import cpu_map
 
     counts: dict[str, Sized] = {
         "socket": machine.sockets,

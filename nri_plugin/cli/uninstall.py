@@ -11,9 +11,9 @@ from nri_plugin.cli.checklist import dry_run_option, take_steps
 from nri_plugin.cli.options import config_option
 from nri_plugin.errors import UserError
 from nri_plugin.host.release import exclusive_containers
-from nri_plugin.monitoring.text import printable
 from nri_plugin.setup.site import UNIT_FILE, Site
 from nri_plugin.setup.steps import require_root, uninstall_steps
+from nri_plugin.wording import printable
 
 
 @click.command()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nri_plugin.allocation.workload import Device
+from nri_plugin.host.kernelfile import names_in, read_text
 from nri_plugin.placement.request import Locality
 from nri_plugin.topology.cpuset import EMPTY, NodeSet
 
@@ -15,13 +16,6 @@ _KINDS = {"c": "char", "b": "block"}
 _VFIO_GROUP = re.compile(r".*/vfio/(?:noiommu-)?([0-9]+)")
 _MEMORY_MAJOR = 1
 _MEM, _NULL, _KMSG = 1, 3, 11
-
-
-def names_in(directory: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(directory))
-    except OSError:
-        return []
 
 
 def is_privileged(devices: Sequence[Device]) -> bool:
@@ -44,12 +38,9 @@ class Devices:
         directory = self.inside(entry / "device") or self.inside(entry)
         # virtio devices, partitions and mediated devices leave it to a parent to say.
         while directory and directory != self.sys:
-            try:
-                return NodeSet.parse((directory / "numa_node").read_text())
-            except OSError:
-                directory = directory.parent
-            except ValueError:  # The kernel writes -1 for no affinity.
-                break
+            if (node := read_text(f"{directory}/numa_node")) is not None:
+                return NodeSet.parse_or_empty(node)  # The kernel writes -1 for no affinity.
+            directory = directory.parent
         return EMPTY
 
     def localities(self, devices: Sequence[Device]) -> tuple[Locality, ...]:

@@ -14,7 +14,8 @@ from pathlib import Path
 import msgspec
 
 from nri_plugin.errors import suggest
-from nri_plugin.host.devices import Devices, names_in
+from nri_plugin.host.devices import Devices
+from nri_plugin.host.kernelfile import names_in
 from nri_plugin.placement.request import Locality, Reason, Refusal
 from nri_plugin.topology.cpuset import NodeSet
 

@@ -3,6 +3,14 @@
 import os
 
 
+def names_in(directory: str | os.PathLike[str]) -> list[str]:
+    """Sorted. Empty if it cannot be listed."""
+    try:
+        return sorted(os.listdir(directory))
+    except OSError:
+        return []
+
+
 def read_text(path: str | bytes) -> str | None:
     """None if unreadable: a cgroup, a thread or a CPU can go away at any moment.
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 SOCKET = "pod-resources/kubelet.sock"
 
 _SERVICE = "v1.PodResourcesLister"
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1.0
 _CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
     ("grpc.max_receive_message_length", 16 << 20),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import msgspec
 from nri_plugin.errors import UserError, suggest
 from nri_plugin.topology.cpuset import LIMIT, CpuSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
-from nri_plugin.userfile import read_bounded
+from nri_plugin.userfile import is_absent, read_bounded
 
 MAX_BYTES = 16 << 20
 _BUNDLED = Path(__file__).parent.parent / "simulation" / "machines"
@@ -54,15 +55,15 @@ def load_machine(name_or_path: str) -> Machine:
     """A bundled machine by its name, or one from a JSON file."""
     names = bundled_machines()
     path = _BUNDLED / f"{name_or_path}.json" if name_or_path in names else Path(name_or_path)
-    if not path.exists():
+    if is_absent(path):
         raise UserError(
             f"{name_or_path!r} is neither a file nor a bundled machine"
             + suggest(name_or_path, names)
         )
     try:
-        text = read_bounded(path, MAX_BYTES).decode("utf-8-sig")
-        return _machine(msgspec.json.decode(text, type=_File))
-    except (ValueError, msgspec.DecodeError) as error:
+        content = json.loads(read_bounded(path, MAX_BYTES))
+        return _machine(msgspec.convert(content, _File, strict=False))
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UserError(
             f"{path} does not describe a machine as `nri-cpuset topology --json` does: {error}"
         ) from error

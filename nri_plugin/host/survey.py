@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any
 
 import msgspec
 
@@ -22,6 +20,9 @@ from nri_plugin.placement.quantity import format_bytes
 from nri_plugin.placement.resources import MEMORY, Booking, Resources, hugepage_name
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
+from nri_plugin.userfile import is_absent
+
+CGROUP_V2_FIX = "Add systemd.unified_cgroup_hierarchy=1 to the kernel's command line, and reboot."
 
 
 def survey(config: Config, *, starting: bool = True) -> Rules:
@@ -58,7 +59,7 @@ def survey(config: Config, *, starting: bool = True) -> Rules:
     return Rules(machine, reserved, isolated, config.policy, _capacity(config, machine))
 
 
-def kubelet_reservation(settings: Mapping[Any, object]) -> tuple[CpuSet, Fraction]:
+def kubelet_reservation(settings: Mapping[str, object]) -> tuple[CpuSet, Fraction]:
     """The list and the amount of CPUs in kubelet's settings. Raises ValueError."""
     with values.within("reservedSystemCPUs"):
         written = settings.get("reservedSystemCPUs")
@@ -75,15 +76,13 @@ def _reservation(config: Config) -> tuple[CpuSet, int]:
     if config.reserved_cpus is not None or config.reserved_amount:
         return config.reserved_cpus or EMPTY, math.ceil(config.reserved_amount)
     path = config.kubelet_config
-    if not os.path.lexists(path):
+    if is_absent(path):
         raise UserError(
             f"cannot tell which CPUs to reserve for the system: found no kubelet config at {path}. "
             "Set reservedSystemCPUs (such as 0-1) or kubeletConfig in nri-cpuset's config"
         )
-    try:
+    with values.in_file(path):
         listed, amount = kubelet_reservation(read_settings(path))
-    except ValueError as error:
-        raise UserError(f"{path}: {error}") from error
     return listed, math.ceil(amount)
 
 
@@ -149,8 +148,7 @@ def require_cgroup_v2(config: Config) -> None:
     if not (mount / "cgroup.controllers").exists():
         raise UserError(
             f"cgroup v2 is required, but {mount} has no cgroup.controllers, so this node uses "
-            "cgroup v1. Add systemd.unified_cgroup_hierarchy=1 to the kernel's command line, "
-            "and reboot"
+            f"cgroup v1. {CGROUP_V2_FIX}"
         )
 
 

@@ -6,13 +6,13 @@ decide what belongs together, and the kernel's ids only name the groups, where t
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Hashable
+from functools import cache
 from pathlib import Path
 
 from nri_plugin.errors import UserError
-from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.kernelfile import names_in, read_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 
@@ -110,25 +110,20 @@ def _sockets(base: str, online: CpuSet) -> dict[int, int]:
 
 
 def _l3s(base: str, online: CpuSet, socket_of: dict[int, int]) -> dict[int, int]:
-    def attribute(cpu: int, name: str) -> str:
-        caches = _numbered(f"{base}/cpu{cpu}/cache", "index")
-        for index, path in reversed(caches.items()):
-            if (_number(f"{path}/level") or index) == 3:
-                return _text(f"{path}/{name}")
-        return ""
+    @cache
+    def directory(cpu: int) -> str | None:
+        caches = reversed(_numbered(f"{base}/cpu{cpu}/cache", "index").items())
+        return next((path for n, path in caches if (_number(f"{path}/level") or n) == 3), None)
+
+    def siblings(cpu: int) -> CpuSet:
+        return _cpulist(f"{path}/shared_cpu_list") if (path := directory(cpu)) else EMPTY
 
     def cache_id(cpu: int) -> int | None:
-        text = attribute(cpu, "id")
-        return int(text) if text.isdecimal() else None
+        return _number(f"{path}/id") if (path := directory(cpu)) else None
 
-    if not any(attribute(cpu, "shared_cpu_list") or attribute(cpu, "id") for cpu in online):
+    if not any(siblings(cpu) or cache_id(cpu) is not None for cpu in online):
         return socket_of
-    groups = _groups(
-        online,
-        lambda cpu: _parsed(attribute(cpu, "shared_cpu_list")),
-        lambda cpu: (socket_of[cpu], cache_id(cpu)),
-    )
-    return _named(groups, cache_id)
+    return _named(_groups(online, siblings, lambda cpu: (socket_of[cpu], cache_id(cpu))), cache_id)
 
 
 def _nodes(node_dirs: dict[int, str], socket_of: dict[int, int]) -> dict[int, int]:
@@ -181,12 +176,13 @@ def _slow(host_root: Path, cores: list[CpuSet]) -> CpuSet:
         return online - fast
     if slow := _cpulist(f"{host_root}/sys/devices/cpu_atom/cpus") & online:
         return EMPTY if slow == online else slow
-    capacities = {
-        core: capacity
-        for core in cores
-        if (capacity := _number(f"{host_root}/{_CPU}/cpu{core.lowest}/cpu_capacity"))
-    }
-    threshold = _SLOW_BELOW * max(capacities.values(), default=0)
+    capacities = {}
+    for core in cores:
+        # The kernel gives every CPU a capacity, or none.
+        if not (capacity := _number(f"{host_root}/{_CPU}/cpu{core.lowest}/cpu_capacity")):
+            return EMPTY
+        capacities[core] = capacity
+    threshold = _SLOW_BELOW * max(capacities.values())
     return CpuSet.union(core for core, capacity in capacities.items() if capacity < threshold)
 
 
@@ -197,11 +193,8 @@ def _siblings(base: str, cpu: int, name: str, newer_name: str) -> CpuSet:
 
 def _numbered(directory: str, prefix: str, suffix: str = "") -> dict[int, str]:
     """The paths of entries such as `node3`, by their number, ascending."""
-    try:
-        names = os.listdir(directory)
-    except OSError:
-        return {}
-    matches = filter(None, map(re.compile(f"{prefix}([0-9]+){suffix}").fullmatch, names))
+    pattern = re.compile(f"{prefix}([0-9]+){suffix}")
+    matches = filter(None, map(pattern.fullmatch, names_in(directory)))
     return dict(sorted((int(match[1]), f"{directory}/{match[0]}") for match in matches))
 
 
@@ -215,11 +208,4 @@ def _number(path: str) -> int | None:
 
 
 def _cpulist(path: str) -> CpuSet:
-    return _parsed(_text(path))
-
-
-def _parsed(text: str) -> CpuSet:
-    try:
-        return CpuSet.parse(text)
-    except ValueError:
-        return EMPTY
+    return CpuSet.parse_or_empty(_text(path))

@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import TypeVar
 
-from nri_plugin.config_values import boolean
+from nri_plugin import config_values as values
 from nri_plugin.errors import UserError
 
+_T = TypeVar("_T")
 
-@dataclass(frozen=True, slots=True)
+
 class Field:
-    value: object
-    """None if it is absent."""
-    source: str
-    path: str = ""
+    def __init__(self, value: object, source: str, path: str = "") -> None:
+        self.value = value
+        """None if it is absent."""
+        self.source, self.path = source, path
+        self._spellings: dict[str, list[str]] = {}
+        for key in value if isinstance(value, dict) else ():
+            self._spellings.setdefault(key.strip().casefold(), []).append(key)
 
     def __bool__(self) -> bool:
         return self.value is not None
 
     def __getitem__(self, name: str) -> Field:
         """The member of that name, in any letter case."""
-        found = [field for key, field in self.items() if key.casefold() == name.casefold()]
-        if len(found) > 1:
+        key, *others = self._spellings.get(name.casefold(), [name])
+        if others:
             raise self.error(f"has {name} twice")
-        return found[0] if found else self._member(name, None)
+        return self._member(key)
 
-    def items(self) -> Iterator[tuple[str, Field]]:
-        if self.value is None:
-            return
-        if not isinstance(self.value, dict):
-            raise self.error("must hold lines of `key: value`, with a space after the colon")
-        for key, value in self.value.items():
-            name = str(key).strip()
-            yield name, self._member(name, value)
+    def items(self) -> list[tuple[str, Field]]:
+        return [(key.strip(), self._member(key)) for key in self._members()]
 
     def elements(self) -> list[Field]:
         if self.value is None:
@@ -44,28 +42,32 @@ class Field:
 
     @property
     def text(self) -> str:
-        if isinstance(self.value, list | dict):
-            raise self.error("must be a single value")
-        if isinstance(self.value, bool):
-            return str(self.value).lower()
-        return "" if self.value is None else str(self.value).strip()
+        return self._read(values.text, "")
 
     @property
     def flag(self) -> bool:
-        try:
-            return boolean(self.text or False)
-        except ValueError as error:
-            raise self.error(f"is not valid: {error}") from error
+        return self._read(values.boolean, False)
 
     def count(self, default: int) -> int:
-        text = self.text.removesuffix(".0")
-        if text and not (text.isascii() and text.isdecimal() and len(text) <= 10):
-            raise self.error(f"must be a whole number from 0 up, not {text!r:.40}")
-        return int(text) if text else default
+        return self._read(values.whole_number, default)
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.source}: {self.path or 'it'} {problem}")
 
-    def _member(self, name: str, value: object) -> Field:
-        shown = name if name.isprintable() and len(name) < 100 else f"{name!r:.100}"
-        return Field(value, self.source, f"{self.path}.{shown}" if self.path else shown)
+    def _read(self, reader: Callable[[object], _T], default: _T) -> _T:
+        try:
+            return default if self.value in (None, "") else reader(self.value)
+        except ValueError as error:
+            raise self.error(f"is not valid: {error}") from error
+
+    def _members(self) -> dict[str, object]:
+        if self.value is None:
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.error("must hold lines of `key: value`, with a space after the colon")
+        return self.value
+
+    def _member(self, key: str) -> Field:
+        shown = key if key.isprintable() and len(key) < 100 else f"{key!r:.100}"
+        path = f"{self.path}.{shown}" if self.path else shown
+        return Field(self._members().get(key), self.source, path)

@@ -7,7 +7,9 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from nri_plugin.errors import UserError, suggest
 from nri_plugin.manifests.field import Field
@@ -28,6 +30,12 @@ _KINDS = {
 _MISSPELT = 0.85
 
 
+class _Identity(NamedTuple):
+    kind: str
+    namespace: str
+    name: str
+
+
 def read_pods(sources: Iterable[str | Path]) -> list[PodManifest]:
     """The pods of these files (`-` is standard input), in order. A pod may appear again.
 
@@ -35,16 +43,15 @@ def read_pods(sources: Iterable[str | Path]) -> list[PodManifest]:
     rest follow it as `deleted`.
     """
     sources = list(sources)
-    objects = [each for source in sources for each in _objects(source) if _has_pods(each)]
-    present = {_identity(each) for each in objects}
-    latest: dict[tuple[str, str, str], list[PodManifest]] = {}
+    objects = [(_identity(o), o) for source in sources for o in _objects(source) if _has_pods(o)]
+    present = {identity for identity, _ in objects}
+    latest: dict[_Identity, list[PodManifest]] = {}
     pods: list[PodManifest] = []
-    for each in objects:
-        identity = _identity(each)
+    for identity, each in objects:
         # A dump of a cluster lists a Deployment, its ReplicaSets and their pods. One is enough.
-        if (_owners(each) - {identity}) & present:
+        if (_owners(each, identity.namespace) - {identity}) & present:
             continue
-        replicas = _pods(each, latest.get(identity, []), room=MAX_PODS - len(pods))
+        replicas = _pods(each, identity, latest.get(identity, []), room=MAX_PODS - len(pods))
         pods += replicas
         latest[identity] = [pod for pod in replicas if not pod.deleted]
     if not pods:
@@ -79,7 +86,7 @@ def _flattened(field: Field, item_kind: str = "") -> Iterator[Field]:
         raise field.error("is not a Kubernetes object: it has no `kind`")
     elif not field["kind"].text:
         # The API server leaves the kind out of the items of, say, a PodList.
-        yield replace(field, value={**field.value, "kind": item_kind})
+        yield Field({**field.value, "kind": item_kind}, field.source, field.path)
     elif _kind(field).endswith("list"):
         for item in field["items"].elements():
             yield from _flattened(item, _kind(field).removesuffix("list"))
@@ -97,16 +104,22 @@ def _has_pods(field: Field) -> bool:
         raise field.error("is a kustomization: render it first, with `kubectl kustomize`")
     if kind in _KINDS:
         return True
-    # Skipping a misspelt kind with the other kinds would lose its pods in silence.
-    near = difflib.get_close_matches(kind, _KINDS, n=1, cutoff=_MISSPELT)
-    if near or not (kind.isascii() and kind.isalnum()):
+    # Skipping a misspelt kind with the other kinds would lose its pods in silence. A custom
+    # resource, whose group has a dot, may be called anything.
+    if _looks_misspelt(kind) and "." not in field["apiVersion"].text:
         raise field["kind"].error(
             f"{field['kind'].text!r:.100} is unknown{suggest(kind, _KINDS.values())}"
         )
     return False
 
 
-def _identity(field: Field) -> tuple[str, str, str]:
+@cache
+def _looks_misspelt(kind: str) -> bool:
+    near = difflib.get_close_matches(kind, _KINDS, n=1, cutoff=_MISSPELT)
+    return bool(near) or not (kind.isascii() and kind.isalnum())
+
+
+def _identity(field: Field) -> _Identity:
     metadata = field["metadata"]
     prefix = metadata["generateName"]
     if prefix and not metadata["name"]:
@@ -115,17 +128,18 @@ def _identity(field: Field) -> tuple[str, str, str]:
     else:
         name = read_name(metadata["name"])
     namespace = read_name(metadata["namespace"]) if metadata["namespace"].text else "default"
-    return _kind(field), namespace, name
+    return _Identity(_kind(field), namespace, name)
 
 
-def _owners(field: Field) -> set[tuple[str, str, str]]:
-    _, namespace, _ = _identity(field)
+def _owners(field: Field, namespace: str) -> set[_Identity]:
     references = field["metadata"]["ownerReferences"].elements()
-    return {(_kind(owner), namespace, owner["name"].text) for owner in references}
+    return {_Identity(_kind(owner), namespace, owner["name"].text) for owner in references}
 
 
-def _pods(field: Field, before: list[PodManifest], room: int) -> list[PodManifest]:
-    kind, namespace, name = _identity(field)
+def _pods(
+    field: Field, identity: _Identity, before: list[PodManifest], room: int
+) -> list[PodManifest]:
+    kind, namespace, name = identity
     ended = kind == "pod" and field["status"]["phase"].text.casefold() in ("succeeded", "failed")
     if ended or field["metadata"]["deletionTimestamp"]:
         unknown = [PodManifest(name, (), namespace)] if kind == "pod" else []

@@ -57,6 +57,25 @@ def test_a_bad_file_is_refused(damage, message, tmp_path):
         load_machine(saved(tmp_path, content))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_with_quoted_numbers_reads_alike(encoding, tmp_path):
+    machine = load_machine("small-2s-12")
+    text = json.dumps(machine_json(machine)).replace('"socket": 1', '"socket": "1"')
+    (tmp_path / "m.json").write_text(text, encoding)
+    assert load_machine(str(tmp_path / "m.json")).cpus == machine.cpus
+
+
+def test_endless_nesting_is_refused(tmp_path):
+    (tmp_path / "m.json").write_text("[" * 1_000_000)
+    with pytest.raises(UserError, match="does not describe a machine"):
+        load_machine(str(tmp_path / "m.json"))
+
+
+def test_a_name_too_long_for_a_file_is_refused():
+    with pytest.raises(UserError, match="too long"):
+        load_machine("x" * 300)
+
+
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(UserError, match="did you mean 'xeon-2s-128'"):
         load_machine("xeon-2s-127")

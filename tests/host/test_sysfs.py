@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin.cli.cpumap import cpu_map
+from nri_plugin.cli.drawing.cpumap import cpu_map
 from nri_plugin.errors import UserError
 from nri_plugin.host.machine_file import load_machine, machine_json
 from nri_plugin.host.sysfs import fingerprint, read_machine
