@@ -5,11 +5,14 @@ from __future__ import annotations
 import shutil
 import textwrap
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import click
 
-from nri_plugin.setup.finding import Finding, Verdict
-from nri_plugin.setup.steps import Step
+from nri_plugin.setup.checks.finding import Finding, Verdict
+
+if TYPE_CHECKING:
+    from nri_plugin.setup.steps import Step  # `doctor` takes none, and need not load them.
 
 _COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 

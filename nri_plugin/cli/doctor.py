@@ -12,8 +12,8 @@ from nri_plugin.cli.checklist import print_findings
 from nri_plugin.cli.options import config_option, echo_json, json_option
 from nri_plugin.errors import UserError
 from nri_plugin.setup.checks import examine, failures
-from nri_plugin.setup.finding import fail
-from nri_plugin.setup.site import Site
+from nri_plugin.setup.checks.finding import fail
+from nri_plugin.setup.facts import NodeFacts
 
 
 @click.command()
@@ -29,7 +29,7 @@ def doctor(config_path: Path | None, as_json: bool) -> None:
       sudo nri-cpuset doctor
     """
     try:
-        findings = examine(Site(config_path))
+        findings = examine(NodeFacts(config_path))
     except UserError as error:
         findings = {"config": fail(str(error), "Correct it; the other checks need its paths.")}
     failed = failures(findings)

@@ -10,9 +10,9 @@ from nri_plugin.cli.checklist import dry_run_option, print_findings, take_steps
 from nri_plugin.cli.options import config_option
 from nri_plugin.errors import UserError
 from nri_plugin.setup.checks import ESSENTIAL, examine, failures
-from nri_plugin.setup.site import Site
+from nri_plugin.setup.facts import NodeFacts
+from nri_plugin.setup.service_unit import Installation, fitted_unit
 from nri_plugin.setup.steps import install_steps, require_root
-from nri_plugin.setup.unit import Installation, fitted_unit
 
 
 @click.command()
@@ -28,7 +28,7 @@ def install(config_path: Path | None, dry_run: bool) -> None:
     Example:
       sudo nri-cpuset install --dry-run
     """
-    node = Site(config_path, installing=True)
+    node = NodeFacts(config_path, installing=True)
     if not dry_run:
         require_root(node)
     findings = examine(node)
@@ -44,10 +44,10 @@ def install(config_path: Path | None, dry_run: bool) -> None:
     take_steps(install_steps(node, installation, unit), dry_run)
     click.echo()
     for warning in warnings:
-        click.echo(f"Warning: {warning}. A better place is /opt/nri-cpuset.")
+        click.echo(f"Warning: {warning}")
     if dry_run:
         click.echo("Nothing was changed.")
-    elif not node.host.is_real:
+    elif not node.host.is_live:
         click.echo(f"Installed under {node.host.root}, where no service is started.")
     else:
         click.echo("Installed. `nri-cpuset status` shows who holds which CPUs.")

@@ -11,7 +11,8 @@ from nri_plugin.cli.checklist import dry_run_option, take_steps
 from nri_plugin.cli.options import config_option
 from nri_plugin.errors import UserError
 from nri_plugin.host.release import exclusive_containers
-from nri_plugin.setup.site import UNIT_FILE, Site
+from nri_plugin.setup.facts import UNIT_FILE, NodeFacts
+from nri_plugin.setup.service_unit import Installation
 from nri_plugin.setup.steps import require_root, uninstall_steps
 from nri_plugin.wording import printable
 
@@ -28,10 +29,10 @@ def uninstall(config_path: Path | None, dry_run: bool, force: bool) -> None:
       kubectl drain NODE --ignore-daemonsets
       sudo nri-cpuset uninstall
     """
-    node = Site(config_path)
+    node = NodeFacts(config_path)
     if not dry_run:
         require_root(node)
-    if holders := exclusive_containers(node.places):
+    if holders := exclusive_containers(node.paths):
         names = "".join(f"\n  {printable(name)}" for name in holders)
         problem = (
             "these containers have exclusive CPUs, and their cpusets stay in the runtime's spec "
@@ -45,13 +46,13 @@ def uninstall(config_path: Path | None, dry_run: bool, force: bool) -> None:
         click.echo(f"Warning: {problem}")
 
     config, was_installed = node.installed_config, node.is_installed
-    take_steps(uninstall_steps(node), dry_run)
+    take_steps(uninstall_steps(node, Installation.running()), dry_run)
     if dry_run:
         click.echo("\nNothing was changed.")
         return
     outcome = "Uninstalled" if was_installed else "No service was installed"
     click.echo(f"\n{outcome}. The program itself stays until you delete it.")
-    places = node.places
-    for path in (config, places.state_dir, places.run_dir, node.host.path(f"{UNIT_FILE}.d")):
+    paths = node.paths
+    for path in (config, paths.state_dir, paths.run_dir, node.host.path(f"{UNIT_FILE}.d")):
         if os.path.exists(path):
             click.echo(f"Left {path}, which may hold your own files.")

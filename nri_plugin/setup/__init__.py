@@ -1,1 +1,1 @@
-"""Finding out how a node is set up, checking it, and installing the service."""
+"""Setting a node up. `discovery` reads it into `facts`, which `checks` judge and `steps` act on."""

@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,10 @@ from nri_plugin.config import DEFAULT_PATH
 from nri_plugin.errors import UserError
 from nri_plugin.host.release import release_all
 from nri_plugin.monitoring.client import ask
-from nri_plugin.setup.seed import HEADER
-from nri_plugin.setup.site import UNIT, UNIT_FILE, Site
-from nri_plugin.setup.unit import Installation
-from nri_plugin.setup.units import command_line
+from nri_plugin.setup.discovery.systemd import command_line
+from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
+from nri_plugin.setup.first_config import HEADER
+from nri_plugin.setup.service_unit import Installation
 
 LINK = "/usr/local/bin/nri-cpuset"
 REGISTRATION_SECONDS = 60.0
@@ -40,19 +40,19 @@ class Step:
             raise UserError(f"could not {self.summary}: {error.strerror}") from error
 
 
-def require_root(node: Site) -> None:
-    if node.host.is_real and os.geteuid() != 0:
+def require_root(node: NodeFacts) -> None:
+    if node.host.is_live and os.geteuid() != 0:
         raise UserError("this changes the node, so it needs root; try it with sudo, or --dry-run")
 
 
-def install_steps(node: Site, installation: Installation, unit: str) -> Iterator[Step]:
+def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Iterator[Step]:
     host = node.host
-    if host.is_real and not host.has("/run/systemd/system"):
+    if host.is_live and not host.has("/run/systemd/system"):
         raise UserError(
             "this node does not run systemd; have its init system start `nri-cpuset run`"
         )
     if node.needs_config:
-        yield _write(node.config_path, node.seed)
+        yield _write(node.config_path, node.first_config)
     if host.text(UNIT_FILE) != unit:
         yield _write(host.path(UNIT_FILE), unit)
 
@@ -62,7 +62,7 @@ def install_steps(node: Site, installation: Installation, unit: str) -> Iterator
     if free and len(installation.command) == 1:
         yield Step(f"link {link} to {script}", partial(_link, link, script))
 
-    if host.is_real:
+    if host.is_live:
         yield _systemctl("daemon-reload")
         yield _systemctl("enable", UNIT)
         # Always, since the code may be new. A restart moves no container.
@@ -70,9 +70,9 @@ def install_steps(node: Site, installation: Installation, unit: str) -> Iterator
         yield Step("wait for the daemon to register", partial(_await, node.config.run_dir))
 
 
-def uninstall_steps(node: Site) -> Iterator[Step]:
-    host, places = node.host, node.places
-    managed = host.is_real and node.is_installed
+def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[Step]:
+    host = node.host
+    managed = host.is_live and node.is_installed
     if managed:
         yield _systemctl("disable", "--now", UNIT)
     yield Step("give back all cgroup settings", partial(_release, node))
@@ -80,17 +80,28 @@ def uninstall_steps(node: Site) -> Iterator[Step]:
     link = host.path(LINK)
     if link.is_symlink() and [os.readlink(link)] == command_line(host, UNIT)[:1]:
         yield Step(f"remove {link}", link.unlink)
-    for directory in (places.run_dir, places.state_dir):
-        # A directory of another name may hold other things too.
-        if directory.name == "nri-cpuset" and directory.exists():
-            yield Step(f"remove {directory}", partial(shutil.rmtree, directory))
     config = node.installed_config
+    for directory in _own_directories(node, [config, *installation.directories]):
+        yield Step(f"remove {directory}", partial(shutil.rmtree, directory))
     if (text := host.text(host.name(config))).startswith(HEADER):
         yield Step(f"remove {config}", partial(_remove_config, config, text))
     if node.is_installed:
         yield Step(f"remove {host.path(UNIT_FILE)}", host.path(UNIT_FILE).unlink)
     if managed:
         yield _systemctl("daemon-reload")
+
+
+def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
+    """Those of `runDir` and `stateDir` that hold nothing else, as far as can be told."""
+    return [
+        directory
+        # Once each, and an inner one first.
+        for directory in sorted({node.paths.run_dir, node.paths.state_dir}, reverse=True)
+        if directory.name == "nri-cpuset"
+        and directory.is_dir()
+        and not directory.is_symlink()
+        and not any(path.is_relative_to(directory) for path in precious)
+    ]
 
 
 def _write(path: Path, text: str) -> Step:
@@ -142,11 +153,11 @@ def _await(run_dir: Path) -> list[str]:
     raise UserError(f"the daemon has not registered in {REGISTRATION_SECONDS:g} s; {_JOURNAL}")
 
 
-def _release(node: Site) -> list[str]:
+def _release(node: NodeFacts) -> list[str]:
     try:
-        ask(node.places.run_dir, "status")
+        ask(node.paths.run_dir, "status")
     except UserError:
-        return release_all(node.places)
+        return release_all(node.paths)
     raise UserError("a daemon is still running, and would put its settings back; stop it first")
 
 

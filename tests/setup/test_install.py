@@ -7,8 +7,8 @@ from nri_plugin.cli import uninstall
 from nri_plugin.config import parse_config
 from nri_plugin.errors import UserError
 from nri_plugin.setup import steps
-from nri_plugin.setup.tree import Host
-from nri_plugin.setup.unit import Installation, template
+from nri_plugin.setup.discovery.files import HostFiles
+from nri_plugin.setup.service_unit import Installation, template
 
 KUBELET = "etc/kubernetes/kubelet.yaml"
 CONFIG = "etc/nri-cpuset/config.yaml"
@@ -41,7 +41,7 @@ def systemctl(tmp_path, monkeypatch):
     script.write_text(f'#!/bin/sh\necho "$*" >>{tmp_path}/calls\n[ "$1" != "$BROKEN" ]\n')
     script.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(Host, "is_real", True)
+    monkeypatch.setattr(HostFiles, "is_live", True)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     return lambda: (tmp_path / "calls").read_text().splitlines()
 
@@ -148,6 +148,49 @@ def test_the_sandbox_is_opened_to_the_installation(tree, installed_at, script, l
     installed_at(script)
     assert f"Warning: {script}" in tree.run("install").output
     assert line in tree.files()[UNIT].removeprefix(template()).splitlines()
+
+
+@pytest.mark.parametrize("setting", ["kubeletRoot: /home/k", "kubeletConfig: /home/k.yaml"])
+def test_the_sandbox_is_opened_to_kubelets_files(tree, setting):
+    tree.configure(setting)
+    assert "Warning: /home/k" in tree.run("install").output
+    assert "ProtectHome=read-only" in tree.files()[UNIT].splitlines()
+
+
+def test_the_unit_does_not_depend_on_the_working_directory(tree, monkeypatch):
+    tree.config = tree.root / "own.yaml"
+    tree.configure("reservedSystemCPUs: 0,4")
+    monkeypatch.chdir(tree.root / "usr")
+    tree.config = Path("../own.yaml")
+    tree.run("install")
+    assert " run --config /own.yaml\n" in tree.files()[UNIT]
+
+
+@pytest.mark.parametrize(
+    ("state_dir", "run_dir", "left"),
+    [
+        pytest.param("a/nri-cpuset", "a/nri-cpuset", False, id="one directory for both"),
+        pytest.param("a/nri-cpuset/nri-cpuset", "a/nri-cpuset", False, id="one inside the other"),
+        pytest.param("etc/nri-cpuset", "run/nri-cpuset", True, id="it holds the user's config"),
+        pytest.param("opt/nri-cpuset", "run/nri-cpuset", True, id="it holds the program"),
+        pytest.param("link/nri-cpuset", "run/nri-cpuset", True, id="it is a link"),
+    ],
+)
+def test_which_directories_uninstall_removes(tree, installed_at, state_dir, run_dir, left):
+    installed_at(f"{tree.root}{SCRIPT}")
+    tree.write({CONFIG: "", "link/target/x": ""})
+    (tree.root / "link/nri-cpuset").symlink_to("target")
+    tree.write({f"{state_dir}/history.db": ""})
+    tree.config = tree.root / CONFIG
+    tree.configure(
+        f"reservedSystemCPUs: 0,4\nstateDir: {tree.root / state_dir}\nrunDir: {tree.root / run_dir}"
+    )
+    assert tree.run("install").exit_code == 0
+    result = tree.run("uninstall")
+    assert result.exit_code == 0
+    assert tree.files().keys() & {CONFIG, UNIT} == {CONFIG}
+    assert (tree.root / state_dir).exists() == left
+    assert (f"Left {tree.root / state_dir}," in result.output) == left
 
 
 def test_it_starts_before_k3s(tree):

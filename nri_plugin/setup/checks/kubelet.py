@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 
 from nri_plugin.host.survey import kubelet_is_static, kubelet_reservation
-from nri_plugin.setup.finding import Finding, fail, ok, warn
-from nri_plugin.setup.kubelet import FLAG_OF, Kubelet
-from nri_plugin.setup.runtime_checks import edit_containerd
-from nri_plugin.setup.site import Site
+from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
+from nri_plugin.setup.checks.runtime import edit_containerd
+from nri_plugin.setup.discovery.kubelet import FLAG_OF, Kubelet
+from nri_plugin.setup.facts import NodeFacts
 
 _NOT_FOUND = warn(
     "found no kubelet: no process, unit or config file",
@@ -32,7 +32,8 @@ def _edits(kubelet: Kubelet, changes: Mapping[str, str | None]) -> str:
             places.setdefault(file, []).append(line)
         if key in kubelet.flagged or (value is not None and not files):
             flag = FLAG_OF[key].lstrip("-") if kubelet.rancher_dir else FLAG_OF[key]
-            line = f"remove {flag}" if value is None else f"{flag}={value.strip(chr(34))}"
+            unquoted = value and value.strip('"')
+            line = f"remove {flag}" if value is None else f"{flag}={unquoted}"
             places.setdefault(flags, []).append(line)
     return "".join(
         f"In {place}:\n" + "".join(f"    {line}\n" for line in lines)
@@ -51,16 +52,16 @@ def _restart(kubelet: Kubelet | None, state_files: list[str]) -> str:
     return "\n".join(f"    {command}" for command in commands)
 
 
-def policies(node: Site) -> Finding:
+def policies(node: NodeFacts) -> Finding:
     kubelet = node.kubelet
     theirs = kubelet.settings if kubelet else {}
-    directory = (kubelet and kubelet.root) or node.host.name(node.places.kubelet_root)
+    directory = (kubelet and kubelet.root) or node.host.name(node.paths.kubelet_root)
     changes: dict[str, str | None] = {}
     problems, state_files = [], []
     if theirs.get("cpuManagerPolicy") == "static":
         changes |= {"cpuManagerPolicy": "none", "cpuManagerPolicyOptions": None}
         problems.append("kubelet's static CPU policy is on, so nri-cpuset stands by")
-    elif kubelet_is_static(node.places):
+    elif kubelet_is_static(node.paths):
         problems.append("kubelet's state file says static, so nri-cpuset stands by")
     if problems:
         state_files.append(f"{directory}/cpu_manager_state")
@@ -86,7 +87,7 @@ def policies(node: Site) -> Finding:
     return ok("kubelet's CPU and memory managers are off")
 
 
-def reserved_cpus(node: Site) -> Finding:
+def reserved_cpus(node: NodeFacts) -> Finding:
     if node.kubelet is None:
         return _NOT_FOUND
     ours = node.config.reserved_cpus or node.rules.reserved
@@ -114,7 +115,7 @@ def reserved_cpus(node: Site) -> Finding:
     return verdict(f"{detail}, so the scheduler can send a pod that does not fit", fix)
 
 
-def cgroup_driver(node: Site) -> Finding:
+def cgroup_driver(node: NodeFacts) -> Finding:
     # Newer kubelets ask the runtime, so their cgroups say more than their config.
     in_use = [
         driver
@@ -139,8 +140,8 @@ def cgroup_driver(node: Site) -> Finding:
     return ok(driver)
 
 
-def kubevirt(node: Site) -> Finding:
-    sockets = f"{node.host.name(node.places.kubelet_root)}/device-plugins/kubevirt-*.sock"
+def kubevirt(node: NodeFacts) -> Finding:
+    sockets = f"{node.host.name(node.paths.kubelet_root)}/device-plugins/kubevirt-*.sock"
     if not node.host.glob(sockets) and not node.host.has("/run/kubevirt"):
         return ok("not on this node")
     return fail(

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nri_plugin.config_values import pairs
-from nri_plugin.setup.tree import Host, flag_value, flag_values, merged
-from nri_plugin.setup.units import command_line, unit_files
+from nri_plugin.setup.discovery.files import HostFiles
+from nri_plugin.setup.discovery.nested import merged
+from nri_plugin.setup.discovery.programs import find_process, flag_value, flag_values
+from nri_plugin.setup.discovery.systemd import command_line, unit_files
 
 _RANCHER_UNITS = {
     "k3s.service": "k3s",
@@ -72,9 +74,9 @@ class Kubelet:
         return [file for file, content in self.files.items() if key in content]
 
 
-def find_kubelet(host: Host, default_file: str) -> Kubelet | None:
+def find_kubelet(host: HostFiles, default_file: str) -> Kubelet | None:
     """From the running kubelet, else from its unit, else from where distributions keep it."""
-    process = host.process("kubelet")
+    process = find_process(host, "kubelet")
     unit = _unit(host)
     rancher_dir = ""
     if unit in _RANCHER_UNITS:
@@ -106,7 +108,7 @@ def find_kubelet(host: Host, default_file: str) -> Kubelet | None:
     return Kubelet(settings | flags, contents, frozenset(flags), root, unit, rancher_dir)
 
 
-def _unit(host: Host) -> str:
+def _unit(host: HostFiles) -> str:
     """RKE2 ships both of its units, so the one that is running or enabled comes first."""
     known = [unit for unit in ("kubelet.service", *_RANCHER_UNITS) if unit_files(host, unit)]
     return min(
@@ -119,11 +121,11 @@ def _unit(host: Host) -> str:
     )
 
 
-def _drop_ins(host: Host, directory: str) -> list[str]:
+def _drop_ins(host: HostFiles, directory: str) -> list[str]:
     return host.glob(f"{directory}/**/*.conf") if directory else []
 
 
-def _rancher_arguments(host: Host, unit: str) -> tuple[str, list[str]]:
+def _rancher_arguments(host: HostFiles, unit: str) -> tuple[str, list[str]]:
     """k3s hides its command line once it runs, so this reads its unit and its config."""
     product = _RANCHER_UNITS[unit]
     command = command_line(host, unit)
@@ -143,7 +145,7 @@ def _rancher_arguments(host: Host, unit: str) -> tuple[str, list[str]]:
     return data_dir, [f"--{argument.lstrip('-')}" for argument in arguments]
 
 
-def _rancher_files(host: Host, data_dir: str, arguments: Sequence[str]) -> list[str]:
+def _rancher_files(host: HostFiles, data_dir: str, arguments: Sequence[str]) -> list[str]:
     """The drop-ins. Files named by `kubelet-arg` stand in for the copies made of them."""
     directory = f"{data_dir}/agent/etc/kubelet.conf.d"
     files = {os.path.relpath(file, directory): file for file in _drop_ins(host, directory)}

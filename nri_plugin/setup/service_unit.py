@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nri_plugin.config import DEFAULT_PATH, Config
 from nri_plugin.errors import UserError
-from nri_plugin.setup.site import UNIT, Site
+from nri_plugin.setup.facts import UNIT, NodeFacts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _HOMES = ("/home", "/root", "/run/user")
@@ -41,7 +41,7 @@ def template() -> str:
     return (packaged if packaged.exists() else _PACKAGE.parent / "systemd" / UNIT).read_text()
 
 
-def fitted_unit(node: Site, installation: Installation) -> tuple[str, list[str]]:
+def fitted_unit(node: NodeFacts, installation: Installation) -> tuple[str, list[str]]:
     """The unit's text, and warnings about where it had to be loosened."""
     host, config = node.host, node.config
     config_name = host.name(node.config_path)
@@ -56,15 +56,17 @@ def fitted_unit(node: Site, installation: Installation) -> tuple[str, list[str]]
         # systemd makes only its own two, and `+` lets this run outside the sandbox.
         service.append(f"ExecStartPre=+mkdir -p {_quoted(custom)}")
         service.append(f"ReadWritePaths={_quoted(f'-{path}' for path in custom)}")
-    needed = [*installation.directories, Path(config_name), *custom]
+    read = (node.config_path, config.kubelet_root, config.kubelet_config, config.nri_socket)
+    needed = [*installation.directories, *(Path(host.name(path)) for path in read), *custom]
     if hidden := _under(needed, _HOMES):
         service.append(f"ProtectHome={'no' if _under(custom, _HOMES) else 'read-only'}")
-        if "\nCapabilityBoundingSet=" in template():
-            service.append("CapabilityBoundingSet=CAP_DAC_READ_SEARCH")  # Adds to the set.
-        warnings.append(f"{hidden} is in a home directory, so the service may read those")
+        service.append("CapabilityBoundingSet=CAP_DAC_READ_SEARCH")  # Adds to the set.
+        warnings.append(f"{hidden} is in a home directory, so the service may read those.")
     if hidden := _under(needed, _TEMPORARY):
         service.append("PrivateTmp=no")
-        warnings.append(f"{hidden} may be gone after a reboot, and the service would not start")
+        warnings.append(f"{hidden} may be gone after a reboot, and the service needs it.")
+    if _under(installation.directories, _HOMES + _TEMPORARY):
+        warnings[-1] += " A better place for the program is /opt/nri-cpuset."
 
     text = re.sub("(?m)^ExecStart=.*", lambda _: f"ExecStart={_quoted(command)}", template())
     if node.kubelet and node.rancher_dir:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.tree import Host
+from nri_plugin.setup.discovery.files import HostFiles
 
 _DIRECTORIES = (
     "/etc/systemd",
@@ -26,16 +26,16 @@ class Setting:
     file: str
 
 
-def unit_files(host: Host, unit: str) -> list[str]:
+def unit_files(host: HostFiles, unit: str) -> list[str]:
     """The unit's file, then its drop-ins in the order that they apply."""
     return _with_drop_ins(host, f"system/{unit}")
 
 
-def manager_files(host: Host) -> list[str]:
+def manager_files(host: HostFiles) -> list[str]:
     return _with_drop_ins(host, "system.conf")
 
 
-def _with_drop_ins(host: Host, name: str) -> list[str]:
+def _with_drop_ins(host: HostFiles, name: str) -> list[str]:
     paths = [f"{directory}/{name}" for directory in _DIRECTORIES]
     drop_ins = {
         os.path.basename(file): file
@@ -45,7 +45,7 @@ def _with_drop_ins(host: Host, name: str) -> list[str]:
     return [*list(filter(host.has, paths))[:1], *(drop_ins[key] for key in sorted(drop_ins))]
 
 
-def settings(host: Host, files: Iterable[str], key: str) -> list[Setting]:
+def settings_of(host: HostFiles, files: Iterable[str], key: str) -> list[Setting]:
     """The values of a key that may repeat. An empty one forgets those before it."""
     found: list[Setting] = []
     for file in files:
@@ -55,13 +55,13 @@ def settings(host: Host, files: Iterable[str], key: str) -> list[Setting]:
     return found
 
 
-def command_line(host: Host, unit: str) -> list[str]:
+def command_line(host: HostFiles, unit: str) -> list[str]:
     """The service's command, with its variables filled in. Empty if there is no such unit."""
     files = unit_files(host, unit)
     environment: dict[str, str] = {}
-    for setting in settings(host, files, "Environment"):
+    for setting in settings_of(host, files, "Environment"):
         environment |= dict(word.partition("=")[::2] for word in _words(setting))
-    for setting in settings(host, files, "EnvironmentFile"):
+    for setting in settings_of(host, files, "EnvironmentFile"):
         file = setting.value.removeprefix("-").replace("%N", unit.removesuffix(".service"))
         for name, value in _assignments(host.text(file)):
             environment[name] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
@@ -70,7 +70,7 @@ def command_line(host: Host, unit: str) -> list[str]:
         return environment.get(match[1], "")
 
     command = []
-    for setting in settings(host, files, "ExecStart")[-1:]:
+    for setting in settings_of(host, files, "ExecStart")[-1:]:
         for word in _words(setting):
             # `$NAME` is split into words; `${NAME}` is not.
             if match := re.fullmatch(r"\$(\w+)", word):

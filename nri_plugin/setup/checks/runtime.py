@@ -7,32 +7,32 @@ import re
 import socket
 from pathlib import Path
 
-from nri_plugin.setup.containerd import NRI_PLUGIN, UNIT, rancher_programs, read_toml
-from nri_plugin.setup.finding import Finding, fail, ok, warn
-from nri_plugin.setup.site import Site
-from nri_plugin.setup.tree import Version, table, version_in
-from nri_plugin.setup.units import manager_files, settings, unit_files
+from nri_plugin.config import Config
+from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
+from nri_plugin.setup.discovery.containerd import NRI_PLUGIN, UNIT, rancher_programs
+from nri_plugin.setup.discovery.nested import table
+from nri_plugin.setup.discovery.programs import Version, version_in, version_of
+from nri_plugin.setup.discovery.systemd import manager_files, settings_of, unit_files
+from nri_plugin.setup.facts import NodeFacts
 from nri_plugin.topology.cpuset import CpuSet
-
-_DEFAULT_SOCKET = "/var/run/nri/nri.sock"
 
 
 def _dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def _unit(node: Site) -> str:
+def _unit(node: NodeFacts) -> str:
     return node.kubelet.unit if node.kubelet and node.rancher_dir else UNIT
 
 
-def edit_containerd(node: Site, change: str) -> str:
+def edit_containerd(node: NodeFacts, change: str) -> str:
     file = node.containerd.file
     if node.rancher_dir:
         file = f"the template from which {file} is generated"
     return f"In {file}, {change}\nThen:\n    systemctl restart {_unit(node)}"
 
 
-def version(node: Site) -> Finding:
+def version(node: NodeFacts) -> Finding:
     reported = str(node.status.get("runtime") or "")
     if "cri-o" in reported.lower():
         return warn(f"{reported}: only containerd is tested")
@@ -51,8 +51,8 @@ def version(node: Site) -> Finding:
     return ok(name)
 
 
-def nri(node: Site) -> Finding:
-    path, containerd = node.places.nri_socket, node.containerd
+def nri(node: NodeFacts) -> Finding:
+    path, containerd = node.paths.nri_socket, node.containerd
     problem = "" if node.status.get("connected") else _unreachable(path)
     heading = f'set:\n    [plugins."{NRI_PLUGIN}"]\n      '
     if NRI_PLUGIN in containerd.settings.get("disabled_plugins", ()):
@@ -73,7 +73,7 @@ def nri(node: Site) -> Finding:
         )
     if not problem:
         return ok(f"the runtime listens on {path}")
-    theirs = str(containerd.nri.get("socket_path") or _DEFAULT_SOCKET)
+    theirs = str(containerd.nri.get("socket_path") or Config().nri_socket)
     if theirs.removeprefix("/var") != node.host.name(path).removeprefix("/var"):
         fix = f"containerd's socket is elsewhere. In {node.config_path}, set:\n"
         fix += f"    nriSocket: {theirs}"
@@ -96,9 +96,9 @@ def _unreachable(path: Path) -> str:
     return ""
 
 
-def cpu_affinity(node: Site) -> Finding:
+def cpu_affinity(node: NodeFacts) -> Finding:
     host, unit = node.host, _unit(node)
-    configured = settings(host, unit_files(host, unit), "CPUAffinity") or settings(
+    configured = settings_of(host, unit_files(host, unit), "CPUAffinity") or settings_of(
         host, manager_files(host), "CPUAffinity"
     )
     usable = node.rules.machine.online - node.rules.machine.isolated
@@ -113,7 +113,7 @@ def cpu_affinity(node: Site) -> Finding:
         return ok("containerd passes no CPU mask to containers")
 
     kernel = version_in(host.text("/proc/sys/kernel/osrelease"))
-    runc = host.version_of("runc", rancher_programs(node.rancher_dir))
+    runc = version_of(host, "runc", rancher_programs(node.rancher_dir))
     fix = f"{change}; AllowedCPUs confines a service without this effect. Then:\n"
     fix += f"    systemctl daemon-reexec && systemctl restart {unit}"
     if kernel and kernel < (6, 2):
@@ -130,7 +130,7 @@ def _cpus(listed: str) -> CpuSet:
     return CpuSet.parse(",".join(re.findall(r"[0-9]+(?:-[0-9]+)?", listed)))
 
 
-def _running_affinity(node: Site, usable: CpuSet) -> CpuSet | None:
+def _running_affinity(node: NodeFacts, usable: CpuSet) -> CpuSet | None:
     """containerd's mask, if it is narrower than its cgroup's cpuset explains."""
     process = node.containerd.process
     if process is None:
@@ -145,7 +145,7 @@ def _running_affinity(node: Site, usable: CpuSet) -> CpuSet | None:
     return None if usable <= allowed else allowed
 
 
-def gpus(node: Site) -> Finding:
+def gpus(node: NodeFacts) -> Finding:
     host = node.host
     risk = "systemd can take such devices from a container when it is resized or moved"
     fix = "Inject GPUs through CDI: upgrade the NVIDIA Container Toolkit to 1.18 or later"
@@ -161,14 +161,14 @@ def gpus(node: Site) -> Finding:
     toolkit = "/usr/local/nvidia/toolkit"
     file = f"{toolkit}/.config/nvidia-container-runtime/config.toml"
     file = file if host.has(file) else "/etc/nvidia-container-runtime/config.toml"
-    mode = table(read_toml(host, file), "nvidia-container-runtime").get("mode", "auto")
+    mode = table(host.toml(file), "nvidia-container-runtime").get("mode", "auto")
     if mode == "legacy":
         return fail(
             f"NVIDIA's runtime is in legacy mode, which injects GPUs by a hook; {risk}",
             f'{fix}, and set mode = "auto" in {file}.',
         )
     if mode == "auto":
-        found = host.version_of("nvidia-ctk", [toolkit])
+        found = version_of(host, "nvidia-ctk", [toolkit])
         if found is None:
             return warn(f"NVIDIA's runtime may inject GPUs by a hook; {risk}", f"{fix}.")
         if found < (1, 18):

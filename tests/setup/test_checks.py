@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin.setup import site
+from nri_plugin.setup import facts
 from nri_plugin.setup.checks import CHECKS
 
 KUBELET = "etc/kubernetes/kubelet.yaml"
@@ -177,6 +177,28 @@ def test_a_bad_config_does_not_hide_other_faults(tree, text):
     assert failed == ["config", "kubevirt"]
 
 
+@pytest.mark.parametrize("text", ['imports = "/etc/containerd/d/*.toml"', "disabled_plugins = 1"])
+def test_a_list_of_containerds_that_is_none_is_named(tree, text):
+    tree.write({CONTAINERD: text})
+    check = doctor(tree)["cgroup-driver"]
+    assert check["verdict"] == "fail"
+    assert f"config.toml: {text.split()[0]} must be a list" in check["detail"]
+
+
+def test_a_kubelet_config_that_cannot_be_seen_does_not_pass_for_empty(tree):
+    # Unlike a directory without permissions, a loop of links stops root too.
+    (tree.root / "loop").symlink_to("loop")
+    tree.write({"proc/9/cmdline": "kubelet\0--config=/loop/config.yaml\0"})
+    checks = doctor(tree)
+    assert checks["kubelet"]["verdict"] != "ok"
+    assert any("cannot read" in check["detail"] for check in checks.values())
+
+
+def test_a_config_that_cannot_be_looked_for_is_an_error(tree):
+    tree.config = tree.root / ("x" * 300)
+    assert "cannot read" in tree.run("doctor").output
+
+
 def test_a_config_that_is_not_yaml_is_all_that_is_reported(tree):
     assert list(doctor(tree, "a: [")) == ["config"]
 
@@ -186,7 +208,7 @@ def test_a_config_that_is_not_yaml_is_all_that_is_reported(tree):
     [({"connected": True}, "ok"), ({"connected": False}, "fail"), ({"standby": True}, "warn")],
 )
 def test_a_running_daemon(tree, monkeypatch, status, verdict):
-    monkeypatch.setattr(site, "ask", lambda *_: status | {"runtime": "containerd v2.2.1"})
+    monkeypatch.setattr(facts, "ask", lambda *_: status | {"runtime": "containerd v2.2.1"})
     checks = doctor(tree)
     assert checks["daemon"]["verdict"] == verdict
     assert checks["runtime"]["detail"] == "containerd 2.2.1"

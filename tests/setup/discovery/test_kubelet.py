@@ -1,7 +1,7 @@
 import pytest
 
-from nri_plugin.setup.kubelet import find_kubelet
-from nri_plugin.setup.tree import Host
+from nri_plugin.setup.discovery.files import HostFiles
+from nri_plugin.setup.discovery.kubelet import find_kubelet
 from tests.trees import write_tree
 
 DEFAULT = "/var/lib/kubelet/config.yaml"
@@ -57,6 +57,11 @@ def running(*arguments):
             id="flags alone, in the config's form",
         ),
         pytest.param(
+            running("--reserved-cpus", "", "--v=2"),
+            {"reservedSystemCPUs": ""},
+            id="an empty value does not swallow the next flag",
+        ),
+        pytest.param(
             KUBEADM | {"etc/default/kubelet": 'EXTRA="--v=1 --reserved-cpus=0,4"\n'},
             {"reservedSystemCPUs": "0,4", "cgroupDriver": "systemd"},
             id="a stopped kubeadm kubelet",
@@ -102,7 +107,7 @@ def running(*arguments):
     ],
 )
 def test_settings(files, settings, tmp_path):
-    assert find_kubelet(Host(write_tree(tmp_path, files)), DEFAULT).settings == settings
+    assert find_kubelet(HostFiles(write_tree(tmp_path, files)), DEFAULT).settings == settings
 
 
 def test_of_rke2s_units_the_enabled_one_counts(tmp_path):
@@ -111,8 +116,10 @@ def test_of_rke2s_units_the_enabled_one_counts(tmp_path):
         "usr/lib/systemd/system/rke2-agent.service": "",
         "etc/systemd/system/multi-user.target.wants/rke2-agent.service": "",
     }
-    assert find_kubelet(Host(write_tree(tmp_path, files)), DEFAULT).unit == "rke2-agent.service"
+    assert (
+        find_kubelet(HostFiles(write_tree(tmp_path, files)), DEFAULT).unit == "rke2-agent.service"
+    )
 
 
 def test_a_node_without_kubelet(tmp_path):
-    assert find_kubelet(Host(tmp_path), DEFAULT) is None
+    assert find_kubelet(HostFiles(tmp_path), DEFAULT) is None

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from nri_plugin.config_values import pairs
-from nri_plugin.setup.kubelet import Kubelet
+from nri_plugin.setup.discovery.kubelet import Kubelet
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
 _INTRODUCTION = """\
@@ -39,7 +39,8 @@ _NOTES: Mapping[str, tuple[str, object]] = {
 }
 
 
-def seed_settings(kubelet: Kubelet | None, lowest_cpu: int) -> dict[str, Any]:
+def carried_over(kubelet: Kubelet | None, lowest_cpu: int) -> dict[str, Any]:
+    """kubelet's settings that mean the same in our config."""
     theirs = kubelet.settings if kubelet else {}
     ours: dict[str, Any] = {}
     if theirs.get("reservedSystemCPUs") not in (None, ""):

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.tree import Host, Process, Version, flag_value, merged, table
-from nri_plugin.setup.units import command_line
+from nri_plugin.setup.discovery.files import HostFiles
+from nri_plugin.setup.discovery.nested import merged, table
+from nri_plugin.setup.discovery.programs import (
+    Process,
+    Version,
+    find_process,
+    flag_value,
+    version_of,
+)
+from nri_plugin.setup.discovery.systemd import command_line
 
 NRI_PLUGIN = "io.containerd.nri.v1.nri"
 UNIT = "containerd.service"
@@ -32,7 +39,8 @@ class Containerd:
         """The default runtime's `SystemdCgroup`, where the config sets it."""
         for plugin in ("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri"):
             cri = table(self.settings, "plugins", plugin, "containerd")
-            options = table(cri, "runtimes", cri.get("default_runtime_name", "runc"), "options")
+            runtime = str(cri.get("default_runtime_name", "runc"))
+            options = table(cri, "runtimes", runtime, "options")
             if "SystemdCgroup" in options:
                 return bool(options["SystemdCgroup"])
         return None
@@ -43,8 +51,8 @@ def rancher_programs(rancher_dir: str) -> list[str]:
     return [f"{rancher_dir}/bin", f"{rancher_dir}/data/current/bin"] if rancher_dir else []
 
 
-def find_containerd(host: Host, rancher_dir: str) -> Containerd:
-    process = host.process("containerd")
+def find_containerd(host: HostFiles, rancher_dir: str) -> Containerd:
+    process = find_process(host, "containerd")
     command = [] if rancher_dir else command_line(host, UNIT)
     default = f"{rancher_dir}/agent/etc" if rancher_dir else "/etc"
     file = flag_value(process.arguments if process else command, "--config", "-c")
@@ -53,18 +61,14 @@ def find_containerd(host: Host, rancher_dir: str) -> Containerd:
     settings: dict[str, Any] = {}
     files = [file]
     for each in files:
-        content = read_toml(host, each)
+        content = host.toml(each)
         settings = merged(settings, content)
-        for pattern in content.get("imports") or []:
+        for key in ("imports", "disabled_plugins"):
+            if not isinstance(content.get(key, []), list):
+                raise UserError(f'{each}: {key} must be a list, such as ["a", "b"]')
+        for pattern in content.get("imports", []):
             found = host.glob(os.path.join(os.path.dirname(each), str(pattern)))
             files += [name for name in map(os.path.normpath, found) if name not in files]
 
     places = rancher_programs(rancher_dir) + [os.path.dirname(word) for word in command[:1]]
-    return Containerd(file, settings, process, host.version_of("containerd", places))
-
-
-def read_toml(host: Host, file: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(host.text(file))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{file} is not valid TOML: {error}") from error
+    return Containerd(file, settings, process, version_of(host, "containerd", places))

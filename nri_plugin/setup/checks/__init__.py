@@ -1,0 +1,45 @@
+"""The checks of `doctor` and `install`, in the order that they are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from nri_plugin.errors import UserError
+from nri_plugin.setup.checks import kubelet, node, runtime
+from nri_plugin.setup.checks.finding import Finding, Verdict, fail, warn
+from nri_plugin.setup.facts import NodeFacts
+
+CHECKS: Mapping[str, Callable[[NodeFacts], Finding]] = {
+    "config": node.config,
+    "cgroup": node.cgroup,
+    "cgroup-driver": kubelet.cgroup_driver,
+    "runtime": runtime.version,
+    "nri": runtime.nri,
+    "kubelet": kubelet.policies,
+    "reserved-cpus": kubelet.reserved_cpus,
+    "partitions": node.partitions,
+    "cpu-affinity": runtime.cpu_affinity,
+    "gpus": runtime.gpus,
+    "kubevirt": kubelet.kubevirt,
+    "daemon": node.daemon,
+}
+ESSENTIAL = ("config", "cgroup", "runtime", "nri")
+"""Without these the daemon cannot work at all."""
+
+
+def examine(facts: NodeFacts) -> dict[str, Finding]:
+    """One broken file never hides what the other checks find."""
+    findings: dict[str, Finding] = {}
+    for name, check in CHECKS.items():
+        try:
+            findings[name] = check(facts)
+        except PermissionError:
+            findings[name] = fail("not checked: permission denied", "Run this as root.")
+        except (UserError, OSError, ValueError) as error:
+            cause = next((n for n, f in findings.items() if f.detail == str(error)), None)
+            findings[name] = warn(f"not checked: see {cause}") if cause else fail(str(error))
+    return findings
+
+
+def failures(findings: Mapping[str, Finding]) -> list[str]:
+    return [name for name, finding in findings.items() if finding.verdict is Verdict.FAIL]

@@ -1,0 +1,1 @@
+"""How the node's kubelet, containerd and systemd are set up. It changes nothing."""

@@ -1,0 +1,68 @@
+"""The host's programs: their processes, flags and versions."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nri_plugin.host.kernelfile import names_in, read_text
+from nri_plugin.setup.discovery.files import HostFiles
+
+Version = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    arguments: list[str]
+    cgroup: str
+
+
+def find_process(host: HostFiles, command: str) -> Process | None:
+    """The process of that name with the lowest id, but none that runs inside a container."""
+    proc = str(host.path("/proc"))
+    for pid in sorted(int(name) for name in names_in(proc) if name.isdecimal()):
+        program, *arguments = (read_text(f"{proc}/{pid}/cmdline") or "").split("\0")
+        if os.path.basename(program) == command:
+            cgroup = (read_text(f"{proc}/{pid}/cgroup") or "").rpartition("::")[2]
+            if not re.search("kubepods|/docker[-/]|/libpod-", cgroup):
+                return Process(pid, arguments, cgroup)
+    return None
+
+
+def version_of(host: HostFiles, command: str, first_in: Sequence[str]) -> Version | None:
+    """What the host's `command --version` says."""
+    places = (*first_in, "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin")
+    program = next(filter(host.has, (f"{place}/{command}" for place in places)), None)
+    if program is None:
+        return None
+    try:
+        result = subprocess.run(
+            [host.path(program), "--version"], capture_output=True, text=True, timeout=10
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return version_in(result.stdout)
+
+
+def version_in(text: str) -> Version | None:
+    match = re.search(r"([0-9]+)\.([0-9]+)(?:\.([0-9]+))?", text)
+    return tuple(int(part or 0) for part in match.groups()) if match else None
+
+
+def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
+    """Every value given as `NAME=VALUE` or `NAME VALUE`, in order."""
+    found = []
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        if name in names:
+            found.append(value if equals else following)
+    return found
+
+
+def flag_value(arguments: Sequence[str], *names: str) -> str:
+    """The last value given, or nothing."""
+    return (flag_values(arguments, *names) or [""])[-1]

@@ -1,0 +1,102 @@
+"""Everything that `doctor`, `install` and `uninstall` know about a node, read when first needed."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nri_plugin.allocation.rules import Rules
+from nri_plugin.config import (
+    DEFAULT_PATH,
+    KEYS,
+    MAX_BYTES,
+    Config,
+    parse_config,
+    paths_from,
+    read_settings,
+)
+from nri_plugin.config_values import in_file, keyed
+from nri_plugin.errors import UserError
+from nri_plugin.host.survey import survey
+from nri_plugin.host.sysfs import read_machine
+from nri_plugin.monitoring.client import ask
+from nri_plugin.setup.discovery.containerd import Containerd, find_containerd
+from nri_plugin.setup.discovery.files import HostFiles
+from nri_plugin.setup.discovery.kubelet import Kubelet, find_kubelet
+from nri_plugin.setup.discovery.programs import flag_value
+from nri_plugin.setup.discovery.systemd import command_line
+from nri_plugin.setup.first_config import carried_over, config_text
+from nri_plugin.userfile import is_absent, read_bounded
+
+UNIT = "nri-cpuset.service"
+UNIT_FILE = f"/etc/systemd/system/{UNIT}"
+
+
+class NodeFacts:
+    def __init__(self, named: Path | None, *, installing: bool = False) -> None:
+        """Unless one is `named`, the config is the one that the installed service uses."""
+        self.host = HostFiles(Path("/"))
+        path = Path(os.path.abspath(named)) if named else self.installed_config
+        optional = installing or not named
+        self._content = {} if optional and is_absent(path) else read_settings(path)
+        self.paths = paths_from(self._content, path)
+        """Read apart from the other keys, so that a bad value does not stop every check."""
+        self.host = HostFiles(self.paths.host_root)
+        # A service cannot use a config that lies outside its `hostRoot`, so that one is copied in.
+        copied = named and installing and not path.is_relative_to(self.host.root)
+        self.config_path = self.installed_config if copied else path
+        self.needs_config = is_absent(self.config_path) and (installing or not self.is_installed)
+
+    @property
+    def is_installed(self) -> bool:
+        return self.host.has(UNIT_FILE)
+
+    @property
+    def installed_config(self) -> Path:
+        named = flag_value(command_line(self.host, UNIT), "--config")
+        return self.host.path(named or str(DEFAULT_PATH))
+
+    @cached_property
+    def first_config(self) -> str:
+        """For a node that has none: kubelet's settings, under those of a config to copy in."""
+        machine = read_machine(self.host.root)
+        lowest = (machine.online - machine.isolated or machine.online).lowest
+        with in_file(self.config_path):
+            own = keyed(self._content.items(), KEYS)
+            own.pop("hostRoot", None)
+            return config_text(carried_over(self.kubelet, lowest) | own)
+
+    @cached_property
+    def config(self) -> Config:
+        """The config that the daemon has, or would have after `install`."""
+        if self.needs_config:
+            data = self.first_config.encode()
+        else:
+            data = b"" if is_absent(self.config_path) else read_bounded(self.config_path, MAX_BYTES)
+        return parse_config(data, self.config_path, self.host.root)
+
+    @cached_property
+    def rules(self) -> Rules:
+        return survey(self.config)
+
+    @cached_property
+    def kubelet(self) -> Kubelet | None:
+        return find_kubelet(self.host, self.host.name(self.paths.kubelet_config))
+
+    @property
+    def rancher_dir(self) -> str:
+        return self.kubelet.rancher_dir if self.kubelet else ""
+
+    @cached_property
+    def containerd(self) -> Containerd:
+        return find_containerd(self.host, self.rancher_dir)
+
+    @cached_property
+    def status(self) -> dict[str, Any]:
+        """What the daemon says of itself, or under "error" why it says nothing."""
+        try:
+            return ask(self.paths.run_dir, "status")
+        except UserError as error:
+            return {"error": error}
