@@ -32,7 +32,7 @@ while True:
 
 def create(options: Options) -> Iterator[Row]:
     """Creations and resizes on 384 CPUs, half of them held."""
-    many, few, resized, shared = (Timings() for _ in range(4))
+    many, few, grown, shrunk, shared = (Timings() for _ in range(5))
     with loaded_rig(options, 500) as busy, loaded_rig(options, 10) as calm:
         updates = -sum(each.node.runtime.updates_of_others for each in (busy, calm))
         # Taking turns spreads the machine's own noise evenly over what is compared.
@@ -43,8 +43,7 @@ def create(options: Options) -> Iterator[Row]:
                 calm.churn()
             with busy.timing(shared):
                 busy.run(0.1, Qos.BURSTABLE).delete()
-            with busy.timing(resized):
-                _grow_and_shrink(busy)
+            _grow_and_shrink(busy, grown, shrunk)
         updates += sum(each.node.runtime.updates_of_others for each in (busy, calm))
     ours, floor = median(many.plugin[CREATE]), median(many.floor[CREATE])
     yield ratio("CreateContainer with 500 Burstable: median / floor", ours, floor, 15)
@@ -53,17 +52,20 @@ def create(options: Options) -> Iterator[Row]:
     faster, slower = sorted((ours, median(few.plugin[CREATE])))
     yield ratio("CreateContainer with 10 and with 500: slower / faster", slower, faster, 1.5)
     yield Row("Runtime updates of other containers", updates, "", 0)
-    yield ratio("Resize / exclusive creation", median(resized.plugin[UPDATE]), ours, 1)
+    yield ratio("Growth / exclusive creation", median(grown.plugin[UPDATE]), ours, 1)
+    yield ratio("Shrink / exclusive creation", median(shrunk.plugin[UPDATE]), ours, 1)
     yield ratio(
         "Shared creation / floor", median(shared.plugin[CREATE]), median(shared.floor[CREATE]), 5
     )
 
 
-def _grow_and_shrink(bench: Rig) -> None:
+def _grow_and_shrink(bench: Rig, grown: Timings, shrunk: Timings) -> None:
     pod = bench.random.choice(bench.exclusive)
     cpus = pod.manifest.containers[0].requests.millicpus / 1000
-    if not (pod.resize(cpus=cpus + bench.random.choice((1, 2, 4))) and pod.resize(cpus=cpus)):
-        raise UserError(f"the plugin refused a resize: {pod.refusals}")
+    for size, timings in ((cpus + bench.random.choice((1, 2, 4)), grown), (cpus, shrunk)):
+        with bench.timing(timings):
+            if not pod.resize(cpus=size):
+                raise UserError(f"the plugin refused a resize: {pod.refusals}")
 
 
 def life(options: Options) -> Iterator[Row]:

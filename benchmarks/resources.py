@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.results import Row
@@ -30,10 +31,13 @@ def memory(options: Options) -> Iterator[Row]:
             f"Growth over {options.events:,} events", after - before, " MiB", _FLAT_MIB, detail
         )
     if not options.plugin:
-        yield Row("Resident memory with gRPC", _memory_with_grpc(options), " MiB", 60)
+        with _beside_kubelet(options, 500) as bench:
+            yield Row("Resident memory with gRPC", bench.memory_mib(), " MiB", 60)
 
 
-def _memory_with_grpc(options: Options) -> float:
+@contextmanager
+def _beside_kubelet(options: Options, containers: int) -> Iterator[Rig]:
+    """As on a real node, where kubelet's socket makes the daemon load gRPC."""
     import grpc
 
     from nri_plugin.host.kubelet import grpc_address
@@ -45,7 +49,7 @@ def _memory_with_grpc(options: Options) -> float:
     ):
         kubelet.offer({"example.com/gpu": [0, 1]})
         bench.node.daemon.start()
-        _populate(bench, 500)
+        _populate(bench, containers)
         for pod in (*bench.exclusive, *bench.shared):
             kubelet.admit("default", pod.manifest.name, {name: {} for name in pod.containers})
         ours = bench.node.run_dir / "pod-resources/kubelet.sock"
@@ -55,18 +59,25 @@ def _memory_with_grpc(options: Options) -> float:
             listed(b"", timeout=10, wait_for_ready=True)
         if "grpc" not in Path(f"/proc/{bench.node.daemon.pid}/maps").read_text():
             raise UserError("the daemon has not loaded gRPC, so there is nothing to measure")
-        return bench.memory_mib()
+        yield bench
 
 
 def idle(options: Options) -> Iterator[Row]:
     """With 250 containers, and no events."""
     with rig(options) as bench:
         _populate(bench, 250)
-        time.sleep(2)  # It is still writing the history.
-        mean, peak = _cpu_use(bench, options.seconds, lambda: time.sleep(0.01))
-        yield Row("Idle with 250 containers: share of one CPU", mean / 10, "%", 0.3)
-        yield Row("Idle: busiest 100 ms", peak, "m")
-        yield Row("Idle: peak memory", bench.memory_mib("VmHWM"), " MiB")
+        yield from _idle(bench, options, "Idle")
+    if not options.plugin:
+        with _beside_kubelet(options, 250) as bench:
+            yield from _idle(bench, options, "Idle with gRPC")
+
+
+def _idle(bench: Rig, options: Options, label: str) -> Iterator[Row]:
+    time.sleep(2)  # It is still writing the history.
+    mean, peak = _cpu_use(bench, options.seconds, lambda: time.sleep(0.01))
+    yield Row(f"{label}: share of one CPU", mean / 10, "%", 0.3)
+    yield Row(f"{label}: busiest 100 ms", peak, "m")
+    yield Row(f"{label}: peak memory", bench.memory_mib("VmHWM"), " MiB")
 
 
 def loaded(options: Options) -> Iterator[Row]:

@@ -112,12 +112,14 @@ def rig(options: Options, machine: Machine | str = MACHINE, start: bool = True) 
             ]
         if start:
             node.daemon.start()
-        yield Rig(node, floor)
-        # The runtime fails open, so a dead plugin would look like a fast one.
-        if not node.port.connected:
-            raise UserError(
-                f"the plugin was lost: {list(node.port.drops)}\n{node.daemon.log[-2000:]}"
-            )
+        try:
+            yield Rig(node, floor)
+        finally:
+            # The runtime fails open, so a dead plugin would look like a fast one.
+            if not node.port.connected:
+                raise UserError(
+                    f"the plugin was lost: {list(node.port.drops)}\n{node.daemon.log[-2000:]}"
+                )
 
 
 @contextmanager

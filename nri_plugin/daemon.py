@@ -11,18 +11,15 @@ import signal
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from pathlib import Path
 
-from nri_plugin.allocation.books import memory_of
-from nri_plugin.allocation.rules import Rules
-from nri_plugin.config import Config, load_config
+from nri_plugin import follower
+from nri_plugin.config import load_config
 from nri_plugin.errors import UserError
 from nri_plugin.footprint import return_free_memory
 from nri_plugin.host import systemd
 from nri_plugin.host.podresources import Allocations, PodResourcesServer
-from nri_plugin.host.release import release
-from nri_plugin.host.survey import kubelet_is_static, require_cgroup_v2, survey
+from nri_plugin.host.survey import require_cgroup_v2, survey
 from nri_plugin.host.sysfs import fingerprint
 from nri_plugin.monitoring.monitor import Monitor
 from nri_plugin.node import Node
@@ -34,16 +31,7 @@ from nri_plugin.selfcheck import rounds
 READY_WITHIN_S = 10.0
 """kubelet starts after us, so this is the longest that an absent runtime holds it up."""
 
-_WATCH_INTERVAL_S = 2.0
 _QUIET_S = 1.0
-_FIXED_AT_START = {
-    "nri_socket": "nriSocket",
-    "host_root": "hostRoot",
-    "kubelet_root": "kubeletRoot",
-    "state_dir": "stateDir",
-    "run_dir": "runDir",
-    "metrics_address": "metricsAddress",
-}
 
 log = logging.getLogger(__name__)
 
@@ -77,12 +65,13 @@ def _lock(run_dir: Path) -> None:
 
 class Daemon:
     def __init__(self, config_path: Path | None, node: Node, shape: object) -> None:
-        self._config_path, self._node, self._shape = config_path, node, shape
+        self._node = node
         self._monitor = Monitor(node)
         node.on_events = self._monitor.record
         plugin = Plugin(node, self._synchronized)
         self._session = Session(node.config.nri_socket, plugin, self._monitor.observe)
         self._check = rounds.SelfCheck(node, self._resynchronize)
+        self._follower = follower.Follower(node, config_path, shape, self._session.reconnect)
         self._ready, self._stopping, self._reloading = (asyncio.Event() for _ in range(3))
 
     async def run(self) -> None:
@@ -90,10 +79,8 @@ class Daemon:
         loop.add_signal_handler(signal.SIGHUP, self._reloading.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stopping.set)
-        _describe(node.books.rules)
-        if kubelet_is_static(node.config):
-            await self._stand_by()
-        pod_resources = PodResourcesServer(node.config, self._pod_resources)
+        await self._follower.start()
+        pod_resources = PodResourcesServer(node.config, lambda: Allocations.of(node.books))
         await self._monitor.start()
         node.locator.start()
         pod_resources.start()
@@ -104,7 +91,7 @@ class Daemon:
             self._feed_watchdog(),
             self._reload_on_request(),
             _every(rounds.INTERVAL_S, self._check_self),
-            _every(_WATCH_INTERVAL_S, self._watch_host),
+            _every(follower.INTERVAL_S, self._follower.look),
         ]
         try:
             async with asyncio.TaskGroup() as group:
@@ -159,78 +146,12 @@ class Daemon:
             # Rests let the runtime have our CPU, but each costs a wake-up.
             await self._check.run_round(rest=0 if self._session.idle_for(_QUIET_S) else REST_S)
 
-    async def _watch_host(self) -> None:
-        """Follow CPU hotplug and kubelet's policy. A thread reads, since a disk can hang."""
-        node = self._node
-        config = node.config
-        shape, static = await asyncio.to_thread(
-            lambda: (fingerprint(config.host_root), kubelet_is_static(config))
-        )
-        if shape != self._shape:
-            rules = await asyncio.to_thread(survey, config, starting=False)
-            if config is node.config:
-                self._shape = shape
-                log.info("the machine has changed")
-                _describe(rules)
-                node.change(config, rules)
-        if static and not node.vitals.standby:
-            await self._stand_by()
-        elif node.vitals.standby and not static:
-            node.vitals.standby = False
-            self._session.reconnect("taking over, now that kubelet's policy is no longer static")
-
-    async def _stand_by(self) -> None:
-        node = self._node
-        log.warning(
-            "standing by, because kubelet's CPU manager policy is static. To hand over, set "
-            "cpuManagerPolicy: none, delete %s and restart kubelet",
-            node.config.kubelet_root / "cpu_manager_state",
-        )
-        records = node.records()
-        node.stand_by()
-        try:
-            # Our settings on the pods' cgroups would override the cpusets that kubelet gives.
-            await asyncio.wait_for(release(node.config, records, quotas=False), READY_WITHIN_S)
-        except (systemd.Unreachable, TimeoutError) as error:
-            log.error("cannot clear our unit properties: %r", error)
-
     async def _reload_on_request(self) -> None:
-        node = self._node
         while await self._reloading.wait():
             self._reloading.clear()
             systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-            try:
-                config, rules = await asyncio.to_thread(self._read_config)
-            except UserError as error:
-                log.error("the new config is rejected, and the old one stays: %s", error)
-                node.vitals.config_rejected = True
-            else:
-                log.info("reloaded the config")
-                node.vitals.config_rejected = False
-                _describe(rules)
-                node.change(config, rules)
+            await self._follower.reload()
             systemd.notify("READY=1")
-
-    def _read_config(self) -> tuple[Config, Rules]:
-        old, new = self._node.config, load_config(self._config_path)
-        for field, key in _FIXED_AT_START.items():
-            if getattr(new, field) != getattr(old, field):
-                log.warning("a new %s takes effect only at a restart", key)
-        new = replace(new, **{field: getattr(old, field) for field in _FIXED_AT_START})
-        return new, survey(new)
-
-    def _pod_resources(self) -> Allocations:
-        books = self._node.books
-        static = books.rules.policy.static_memory
-        containers = {
-            (each.pod.spec.namespace, each.pod.spec.name, each.spec.name): (
-                each.grant.cpus,
-                memory_of(each) if static else {},
-            )
-            for each in books.containers.values()
-            if each.claim
-        }
-        return Allocations(books.grantable, books.rules.capacity if static else {}, containers)
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
@@ -242,17 +163,3 @@ async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         except Exception as error:
             if complaint != (complaint := repr(error)):
                 log.error("%s", error, exc_info=not isinstance(error, UserError))
-
-
-def _describe(rules: Rules) -> None:
-    machine, policy = rules.machine, rules.policy
-    log.info(
-        "CPUs %s on %d NUMA nodes; reserved %s; isolated %s; placement %s, topology policy %s%s",
-        machine.online,
-        len(machine.nodes),
-        rules.reserved or "none",
-        rules.isolated or "none",
-        policy.strategy,
-        policy.topology,
-        "".join(f", {option}" for option in sorted(policy.options)),
-    )

@@ -23,9 +23,9 @@ from nri_plugin.host.partitions import isolation_level
 from nri_plugin.host.store import Store
 from nri_plugin.host.systemd import Systemd
 from nri_plugin.host.witness import HostWitness
-from nri_plugin.monitoring.vitals import Vitals
 from nri_plugin.placement.resources import hugepage_name
 from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.vitals import Vitals
 
 _PUSH_DELAY_S = 0.005
 """Far less than the runtime takes from creating a container to starting it."""
@@ -55,7 +55,7 @@ class Node:
         """Store and report what has been decided. It has to come before the reply."""
         books = self.books
         if touched := books.touched:
-            books.touched = {}
+            unsaved, books.touched, books.unsaved = books.unsaved, {}, set()
             changes: dict[str, PodRecord | None] = {}
             for uid in touched:
                 pod = books.pods.get(uid)
@@ -64,7 +64,8 @@ class Node:
                     self.notices.remove(uid)
                     self.locator.forget(touched[uid].spec)
                 elif pod.claims:
-                    changes[uid] = PodRecord.of(pod)
+                    if uid in unsaved:
+                        changes[uid] = PodRecord.of(pod)
                     if pod.spec.annotations:
                         self.notices.publish(pod)
             if changes:
@@ -92,7 +93,7 @@ class Node:
     def runtime_wrote(self, container: Container) -> None:
         """The runtime has just written its spec over whatever we had set on its cgroup."""
         self.enforcer.distrust(container.spec.cgroup)
-        self.books.touch(container.pod)
+        self.books.touch(container.pod, save=False)
 
     def keep(self, container: Container, cpus: CpuSet) -> None:
         """Set its must-keep set, or raise a Refusal."""
@@ -122,6 +123,7 @@ class Node:
         self.notices.remove_all_but(books.touched)
         self.enforcer.start_over(books)
         self._store.replace(self.records())
+        books.unsaved.clear()
 
     def stand_by(self) -> None:
         """Forget everything: kubelet's policy is in charge of these containers now."""

@@ -13,10 +13,9 @@ from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant, Pendi
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Qos
 from nri_plugin.placement.pipeline import Placer
 from nri_plugin.placement.policy import CpuOption
-from nri_plugin.placement.resources import Booking, Resources
+from nri_plugin.placement.resources import NOTHING, Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
-_NOTHING = Resources()
 _ENDED_KEPT = 512
 
 
@@ -63,6 +62,8 @@ class Books:
 
         # The outcome of the latest events, for the daemon to take.
         self.touched: dict[str, Pod] = {}
+        self.unsaved: set[str] = set()
+        """Those of the touched pods that a restart could not tell from the runtime's word."""
         self.events: list[Event] = []
 
         self.follow(rules, placer)
@@ -113,10 +114,12 @@ class Books:
         if len(self.ended) > 2 * _ENDED_KEPT:
             self.ended = dict.fromkeys(list(self.ended)[-_ENDED_KEPT:])
 
-    def touch(self, pod: Pod) -> None:
+    def touch(self, pod: Pod, *, save: bool = True) -> None:
         # Other pods have nothing to store and no cgroup settings of their own.
         if pod.spec.qos is Qos.GUARANTEED:
             self.touched[pod.spec.uid] = pod
+            if save:
+                self.unsaved.add(pod.spec.uid)
 
     def report(
         self,
@@ -161,7 +164,7 @@ class Books:
         elif grant.cpus:
             self.holds[claim] = pod
         pod.claims[claim.name] = claim
-        self.touched[pod.spec.uid] = pod
+        self.touch(pod, save=not (pending and _shows_in_spec(claim)))
         for each in pod.claims.values() if len(pod.claims) > 1 else ():
             if each.container and each.shares and each.container.neighbours:
                 each.container.confined = True
@@ -197,9 +200,15 @@ class Books:
         return trial
 
 
+def _shows_in_spec(claim: Claim) -> bool:
+    """Whether the cpuset in the runtime's spec will tell all about this pending resize."""
+    confined = claim.container and claim.container.confined
+    return not (confined or claim.shares or claim.target.booking)
+
+
 def booked(claim: Claim) -> Grant:
     """The grant whose memory counts: during a resize, the larger."""
-    if claim.pending is None:
+    if claim.pending is None or not claim.pending.grant.booking:
         return claim.grant
     return max(claim.target, claim.grant, key=lambda g: sum(r.memory for r in g.booking.values()))
 
@@ -207,13 +216,6 @@ def booked(claim: Claim) -> Grant:
 def adjusted(used: Booking, booking: Booking, sign: int) -> dict[int, Resources]:
     total = dict(used)
     for node, amount in booking.items():
-        before = total.get(node, _NOTHING)
+        before = total.get(node, NOTHING)
         total[node] = before + amount if sign > 0 else before - amount
     return total
-
-
-def memory_of(container: Container) -> Booking:
-    """Its memory and huge pages. Those booked for the whole pod go with one of its containers."""
-    pod = container.pod
-    bearer = max(pod.containers.values(), key=lambda each: len(each.grant.cpus))
-    return adjusted(container.grant.booking, pod.hugepages if container is bearer else {}, +1)

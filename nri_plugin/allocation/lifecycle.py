@@ -170,8 +170,7 @@ def _moved_on_to(container: Container) -> Sequence[Container]:
 def _release(books: Books, container: Container) -> None:
     pod, spec, claim = container.pod, container.spec, container.claim
     if claim:
-        if claim.pending:
-            settle(books, container)
+        settle(books, container)
         claim.notice = None
         books.assign(pod, claim, None, claim.grant)
         if claim.grant.cpus:

@@ -102,12 +102,12 @@ class PodRecord(Struct, omit_defaults=True):
     @classmethod
     def of(cls, pod: Pod) -> PodRecord:
         claims = {name: ClaimRecord.of(claim) for name, claim in pod.claims.items()}
-        spec, total = pod.spec, pod.spec.total
+        spec = pod.spec
         record = cls(spec.namespace, spec.name, spec.sandbox, spec.cgroup, claims)
         record.within, record.hugepages = pod.within, _stored(pod.hugepages)
-        if total.quota:
+        if spec.total.quota:
             running = sum(each.spec.size.millicpus for each in pod.containers.values())
-            record.quota = (running * total.period // 1000 or total.quota) + spec.overhead_quota
+            record.quota = spec.quota_for(running)
         return record
 
 

@@ -34,9 +34,8 @@ def request(
     if claim is None:
         books.stale.pop(spec.id, None)
         return Setting(books.rules.machine.online if spec.cpus else EMPTY)
-    if claim.pending:
-        settle(books, container)
-    books.touch(pod)
+    settle(books, container)
+    books.touch(pod, save=False)
     try:
         container.localities = surroundings.localities or container.localities
         if surroundings.unknown:
@@ -60,7 +59,7 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
     held, before = len(claim.grant.cpus), container.spec.size
     count = held if size.millicpus == before.millicpus else wanted_cpus(container, size)
     if count >= held:
-        withdraw_notice(books, container)
+        _withdraw_notice(books, container)
     if count < len(claim.keep):
         raise Refusal(
             Reason.MUST_KEEP,
@@ -95,6 +94,7 @@ def _offer_after_notice(
             Kind.NOTICE_GIVEN, Cause.RESIZED, container.subject, message, claim.grant.active
         )
     claim.notice = notice
+    books.touch(container.pod)
     if now < notice.deadline:
         until = datetime.fromtimestamp(notice.deadline, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         raise Refusal(
@@ -106,7 +106,7 @@ def _offer_after_notice(
     return offer(books, container, size, count, claim.grant, keep=notice.coming.cpus)
 
 
-def withdraw_notice(books: Books, container: Container) -> None:
+def _withdraw_notice(books: Books, container: Container) -> None:
     claim = container.claim
     if claim and claim.notice and not claim.notice.withdrawn:
         claim.notice = claim.notice._replace(withdrawn=True)
@@ -120,7 +120,7 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
     """The runtime has applied an update, and `reported` is its spec now."""
     spec, claim = container.spec, container.claim
     if claim and claim.pending:
-        complete(books, container)
+        _complete(books, container, claim, claim.pending)
     else:
         # We had given up on this resize, or never heard of it.
         resized = reported.size.millicpus != spec.size.millicpus
@@ -133,11 +133,8 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
     catch_up(books)
 
 
-def complete(books: Books, container: Container) -> None:
-    spec, claim = container.spec, container.claim
-    assert claim
-    assert claim.pending
-    before, (grant, size, named, _, why) = claim.grant, claim.pending
+def _complete(books: Books, container: Container, claim: Claim, pending: Pending) -> None:
+    spec, before, (grant, size, named, _, why) = container.spec, claim.grant, pending
     books.assign(container.pod, claim, container, grant)
     if size.millicpus != spec.size.millicpus and len(grant.cpus) in (size.whole_cpus, 0):
         at_size(books, container)
@@ -153,10 +150,10 @@ def complete(books: Books, container: Container) -> None:
 
 
 def settle(books: Books, container: Container, reported: Size | None = None) -> None:
-    """Decide an unconfirmed resize by the container's cgroup, or else by its `reported` size."""
+    """Decide any unconfirmed resize by the container's cgroup, or else by its `reported` size."""
     claim = container.claim
-    assert claim
-    assert claim.pending
+    if not (claim and claim.pending):
+        return
     found, pending = books.witness.cpuset_of(container.spec), claim.pending
     applied = found == pending.named and found != container.spec.cpus
     if container.confined or pending.named == container.spec.cpus:
@@ -168,7 +165,7 @@ def settle(books: Books, container: Container, reported: Size | None = None) -> 
             pending.size.memory,
         )
     if applied:
-        complete(books, container)
+        _complete(books, container, claim, pending)
         return
     if claim.target.cpus != claim.grant.cpus:
         message = "the runtime did not apply it"
@@ -188,7 +185,7 @@ def expire(books: Books, pod: Pod) -> None:
             settle(books, claim.container)
         overdue = claim.notice and now - claim.notice.asked >= claim.notice.patience
         if claim.container and overdue and not claim.pending:
-            withdraw_notice(books, claim.container)
+            _withdraw_notice(books, claim.container)
     for name, refused in list(pod.refused.items()):
         if refused.resize and now - refused.last >= UNCONFIRMED_S:
             del pod.refused[name]

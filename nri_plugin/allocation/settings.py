@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.layout import qos_cgroups
-from nri_plugin.allocation.state import Container, Grant, Pod
+from nri_plugin.allocation.state import Claim, Container, Grant, Pod
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Phase
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
@@ -37,38 +37,41 @@ def pool_settings(books: Books) -> dict[str, Setting]:
 
 def follows_pool(pod: Pod) -> bool:
     """Whether anything but pause in this Guaranteed pod, or pause alone, runs shared."""
-    live = [claim for claim in pod.claims.values() if claim.container]
-    return not live or any(claim.shares for claim in live)
+    for container in pod.containers.values():
+        if container.claim and container.claim.shares:
+            return True
+    return not pod.containers
 
 
-def pod_settings(books: Books, pod: Pod, *, partitioned: bool) -> dict[str, Setting]:
+def pod_settings(books: Books, pod: Pod, *, with_pool: bool) -> dict[str, Setting]:
     """For a Guaranteed pod's cgroup, and those of its containers that need one."""
-    live = [claim for claim in pod.claims.values() if claim.container]
-    cpus = CpuSet.union(claim.grant.active | claim.target.active for claim in live)
-    # A partition takes its CPUs from pause too, which would fall back on every other CPU.
-    if partitioned or follows_pool(pod):
-        cpus |= books.pool
+    mask, quota, own = books.pool.mask if with_pool else 0, 0, {}
+    for container in pod.containers.values():
+        claim = container.claim
+        assert claim
+        target = claim.target.active.mask
+        mask |= claim.grant.active.mask | target
+        if target:
+            quota = UNLIMITED
+        if container.spec.cgroup and (setting := _own_setting(books, container, claim)):
+            own[container.spec.cgroup] = setting
     total = pod.spec.total
     if total.quota and any(claim.pod_level for claim in pod.claims.values()):
-        # Each container shows the pod's total, and unlike `total` it follows resizes.
-        sizes = [each.spec.size for each in pod.containers.values()]
-        sizes += [claim.pending.size for claim in live if claim.pending]
-        largest = max((size.millicpus for size in sizes), default=0)
-        quota = (largest * total.period // 1000 or total.quota) + pod.spec.overhead_quota
-    else:
-        quota = UNLIMITED if any(claim.target.cpus for claim in live) else 0
-    settings = {pod.spec.cgroup: Setting(cpus, EMPTY, quota, total.period)}
-    for container in pod.containers.values():
-        if container.spec.cgroup and (own := _own_setting(books, container)):
-            settings[container.spec.cgroup] = own
-    return settings
+        quota = _pod_level_quota(pod)
+    return {pod.spec.cgroup: Setting(CpuSet(mask), EMPTY, quota, total.period), **own}
 
 
-def _own_setting(books: Books, container: Container) -> Setting | None:
-    claim, spec = container.claim, container.spec
-    assert claim
+def _pod_level_quota(pod: Pod) -> int:
+    """Each container shows the pod's total, and unlike the pod's own it follows resizes."""
+    sizes = [container.spec.size for container in pod.containers.values()]
+    sizes += [claim.pending.size for claim in pod.claims.values() if claim.pending]
+    return pod.spec.quota_for(max((size.millicpus for size in sizes), default=0))
+
+
+def _own_setting(books: Books, container: Container, claim: Claim) -> Setting | None:
+    spec = container.spec
     # kubelet's quota is in the spec after a resize, so that the pod's status stays right.
-    quota = UNLIMITED if claim.grant.cpus and spec.size.quota and not claim.pending else 0
+    quota = UNLIMITED if spec.size.quota and not claim.pending and claim.grant.cpus else 0
     if container.confined:
         # In a resize it is the runtime that moves it, if it does.
         cpus = cpuset_for(books, container, claim.grant)

@@ -32,34 +32,39 @@ class Targets:
         """The pods whose targets lag the books, until the next revision."""
         self._books = books
         self._pool = EMPTY
+        self._qos: dict[str, Setting] = {}
         self._followers: dict[str, Pod] = {}
         """The pods whose settings include the shared pool."""
         self._paths: dict[str, list[str]] = {}
 
     def revise(self, *, partitioned: bool) -> Revision:
-        books = self._books
+        books, pool = self._books, self._books.pool
         touched, self.touched = self.touched, {}
-        if (pool := books.pool) != self._pool:
-            self._pool = pool
+        if pool.mask != self._pool.mask or len(self._qos) < 2 * len(books.roots):
+            self._pool, self._qos = pool, pool_settings(books)
             touched = self._followers | touched
-        revised, dropped, repartitioned = pool_settings(books), [], False
+        # The QoS cgroups are in every revision, since they may not exist yet.
+        revised, dropped, repartitioned = self._qos.copy(), [], False
         for uid in touched:
-            pod = books.pods.get(uid)
-            settings = pod_settings(books, pod, partitioned=partitioned) if pod else {}
-            own = partitions(pod) if pod and partitioned else {}
-            for path in self._paths.pop(uid, ()):
+            settings: dict[str, Setting] = {}
+            own: dict[str, CpuSet] = {}
+            before = self._paths.pop(uid, ())
+            self._followers.pop(uid, None)
+            if pod := books.pods.get(uid):
+                # A partition takes its CPUs from pause too, which would fall back on all others.
+                if with_pool := partitioned or follows_pool(pod):
+                    self._followers[uid] = pod
+                settings = pod_settings(books, pod, with_pool=with_pool)
+                own = partitions(pod) if partitioned else {}
+                self._paths[uid] = [*settings, *own]
+                revised |= settings
+            for path in before:
                 if path not in settings:
                     self.settings.pop(path, None)
                     dropped.append(path)
                 if path in self.partitions and path not in own:
                     del self.partitions[path]
                     repartitioned = True
-            self._followers.pop(uid, None)
-            if pod:
-                self._paths[uid] = [*settings, *own]
-                revised |= settings
-                if partitioned or follows_pool(pod):
-                    self._followers[uid] = pod
             if own and not own.items() <= self.partitions.items():
                 self.partitions |= own
                 repartitioned = True

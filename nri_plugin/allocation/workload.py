@@ -80,6 +80,10 @@ class PodSpec:
     """The total of its containers, from its cgroup."""
     sighting: Sighting = Sighting.NEVER
 
+    def quota_for(self, millicpus: int) -> int:
+        """What kubelet puts on its cgroup for limits of that much, or for its first if none."""
+        return (millicpus * self.total.period // 1000 or self.total.quota) + self.overhead_quota
+
 
 @dataclass(slots=True)
 class ContainerSpec:

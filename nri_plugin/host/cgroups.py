@@ -55,6 +55,10 @@ class Cgroup(Controller):  # type: ignore[misc]
     events: str | None = BaseFileInterface("cgroup.events")
     subtree_control: str | None = BaseFileInterface("cgroup.subtree_control")
 
+    def __init__(self, mount: str, path: str) -> None:
+        super().__init__(Node(f"{mount}/{path}"))
+        self._mount, self._path = mount, path
+
     def filepath(self, filename: bytes) -> bytes:
         return b"%b/%b" % (self.node.name, filename)
 
@@ -62,17 +66,32 @@ class Cgroup(Controller):  # type: ignore[misc]
         return read_text(self.filepath(filename))
 
     def set_property(self, filename: bytes, value: object) -> None:
+        path = self.filepath(filename)
+        try:
+            descriptor = os.open(path, os.O_WRONLY)
+        except FileNotFoundError:
+            if filename == b"cpuset.cpus" and os.path.isdir(self.node.name):
+                self._parent.enable_cpuset()
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
         # Where the tree is made of ordinary files, truncating first would show a reader none.
-        descriptor = os.open(self.filepath(filename), os.O_WRONLY | os.O_CREAT, 0o644)
         try:
             os.ftruncate(descriptor, os.write(descriptor, f"{value}\n".encode()))
         finally:
             os.close(descriptor)
 
+    def enable_cpuset(self) -> None:
+        """For its children. The QoS cgroups have no cpuset files until a container has run."""
+        if "cpuset" not in (self.subtree_control or ""):
+            if self._path:
+                self._parent.enable_cpuset()
+            self.subtree_control = "+cpuset"
 
-@lru_cache(maxsize=512)
-def _cgroup_at(path: str) -> Cgroup:
-    return Cgroup(Node(path))
+    @property
+    def _parent(self) -> Cgroup:
+        return _cgroup_at(self._mount, parent(self._path))
+
+
+_cgroup_at = lru_cache(maxsize=512)(Cgroup)
 
 
 class Cgroups:
@@ -80,7 +99,7 @@ class Cgroups:
         self.mount = str(host_root / "sys/fs/cgroup")
 
     def __getitem__(self, path: str) -> Cgroup:
-        return _cgroup_at(f"{self.mount}/{path}")
+        return _cgroup_at(self.mount, path)
 
     def exists(self, path: str) -> bool:
         return os.access(f"{self.mount}/{path}", os.F_OK)
@@ -106,18 +125,9 @@ class Cgroups:
     def write(self, path: str, setting: Setting) -> None:
         """Raises OSError."""
         cgroup = self[path]
-        if setting.cpus:
-            if not self.exists(f"{path}/cpuset.cpus") and self.exists(path):
-                self._enable_cpuset(parent(path))
+        if setting.cpus.mask:
             cgroup.cpus = setting.cpus
-        if setting.mems:
+        if setting.mems.mask:
             cgroup.mems = setting.mems
         if setting.quota:
             cgroup.quota = setting.quota, setting.period
-
-    def _enable_cpuset(self, path: str) -> None:
-        """Until a container has run below them, the QoS cgroups have no cpuset files."""
-        if "cpuset" not in (self[path].subtree_control or ""):
-            if path:
-                self._enable_cpuset(parent(path))
-            self[path].subtree_control = "+cpuset"

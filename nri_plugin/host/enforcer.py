@@ -25,6 +25,7 @@ PATIENCE_S = 0.8
 """How long systemd has before the files are written without it."""
 
 _NOTHING = Setting()
+_Changes = list[tuple[str, Setting]]
 
 log = logging.getLogger(__name__)
 
@@ -124,30 +125,31 @@ class Enforcer:
             else:
                 self._due.pop(path, None)
 
-    def _take_due(self) -> list[tuple[str, Setting]]:
-        """The changes, with cgroups that give CPUs up ahead of those that take them."""
-        ranked = []
+    def _take_due(self) -> _Changes:
+        """The changes: those that only give CPUs up first, and those that only take them last."""
+        giving: _Changes = []
+        swapping: _Changes = []
+        taking: _Changes = []
         due, self._due = self._due, {}
         for path, setting in due.items():
+            before = self._applied.pop(path, _NOTHING)
             # systemd would invent a slice that does not exist, and leave its drop-in behind.
-            in_doubt = self._systemd.manages(path) or path not in self._applied
+            in_doubt = before is _NOTHING or self._systemd.manages(path)
             if in_doubt and not self._cgroups.exists(path):
-                self._applied.pop(path, None)
                 continue
-            before = self._applied.get(path, _NOTHING)
+            if path in self.targets.settings:
+                self._applied[path] = setting
+            old, new = before.cpus.mask, setting.cpus.mask
             change = Setting(
-                EMPTY if setting.cpus == before.cpus else setting.cpus,
-                EMPTY if setting.mems == before.mems else setting.mems,
+                EMPTY if new == old else setting.cpus,
+                EMPTY if setting.mems.mask == before.mems.mask else setting.mems,
                 0 if setting.quota == before.quota else setting.quota,
                 setting.period,
             )
-            if path in self.targets.settings:
-                self._applied[path] = setting
-            if change.cpus or change.mems or change.quota:
-                gains = bool(before.cpus and change.cpus - before.cpus)
-                ranked.append((gains + (gains and before.cpus <= change.cpus), path, change))
-        ranked.sort(key=lambda each: each[0])
-        return [(path, change) for _, path, change in ranked]
+            if change.cpus.mask or change.mems.mask or change.quota:
+                rank = giving if not (old and new & ~old) else swapping if old & ~new else taking
+                rank.append((path, change))
+        return giving + swapping + taking
 
     async def _send(self) -> None:
         try:

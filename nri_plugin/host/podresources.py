@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
+from nri_plugin.allocation.books import Books, adjusted
+from nri_plugin.allocation.state import Container
 from nri_plugin.config import Config
 from nri_plugin.host.kubelet import SOCKET, Kubelet, KubeletError, grpc_address, service
-from nri_plugin.placement.resources import MEMORY, Booking
+from nri_plugin.placement.resources import MEMORY, NOTHING, Booking
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -38,6 +40,27 @@ class Allocations:
     """Empty unless memory is static."""
     containers: Mapping[tuple[str, str, str], tuple[CpuSet, Booking]]
     """Exclusive CPUs and booked memory, by namespace, pod and container."""
+
+    @classmethod
+    def of(cls, books: Books) -> Allocations:
+        static = books.rules.policy.static_memory
+        containers = {
+            (each.pod.spec.namespace, each.pod.spec.name, each.spec.name): (
+                each.grant.cpus,
+                _booking(each) if static else {},
+            )
+            for each in books.containers.values()
+            if each.claim
+        }
+        return cls(books.grantable, books.rules.capacity if static else {}, containers)
+
+
+def _booking(container: Container) -> Booking:
+    """On all its memory nodes. Huge pages booked for the pod go with one of its containers."""
+    pod, grant = container.pod, container.grant
+    bearer = max(pod.containers.values(), key=lambda each: len(each.grant.cpus))
+    own = {**dict.fromkeys(grant.mems, NOTHING), **grant.booking}
+    return adjusted(own, pod.hugepages if container is bearer else {}, +1)
 
 
 class PodResourcesServer:

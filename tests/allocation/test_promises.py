@@ -5,6 +5,7 @@ from functools import reduce
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
 from nri_plugin.allocation.books import adjusted, booked
 from nri_plugin.allocation.records import PodRecord
@@ -168,6 +169,17 @@ class Node(RuleBasedStateMachine):
         assert books.held == CpuSet.union(owned) - books.taken
         used = reduce(lambda total, claim: adjusted(total, booked(claim).booking, 1), claims, {})
         assert {n: r for n, r in books.used.items() if r} == {n: r for n, r in used.items() if r}
+
+    @precondition(lambda self: not self.world.down)
+    @invariant()
+    def the_store_lacks_at_most_a_pending_resize(self):
+        def settled(record):
+            claims = record.claims.items()
+            return {name: replace(each, pending=None, pending_millicpus=0) for name, each in claims}
+
+        pods = self.world.books.pods.items()
+        current = {uid: settled(PodRecord.of(pod)) for uid, pod in pods if pod.claims}
+        assert {uid: settled(record) for uid, record in self.world.stored.items()} == current
 
 
 TestPromises = Node.TestCase

@@ -201,3 +201,16 @@ def test_under_pod_scope_a_container_may_grow_onto_its_pods_other_node():
     world.run("b", 6)
     assert first <= world.resize("a/two", 14)
     assert len(M32.nodes_of(world.cpus("a/two"))) == 2
+
+
+@pytest.mark.parametrize("option", [None, "full-pcpus-only", "idle-siblings"])
+def test_grant_order_survives_a_crash_between_the_reply_and_the_confirmation(option):
+    world = World(rules(M16, "0,8", *filter(None, [option])))
+    world.run("low", 2)
+    first = world.run("a", 2)
+    world.delete("low")
+    second = world.resize("a", 4, outcome="unconfirmed")
+    world.restart()
+    third = world.resize("a", 6, outcome="unconfirmed")
+    world.restart()
+    assert [world.cpus("a"), world.resize("a", 4), world.resize("a", 2)] == [third, second, first]

@@ -10,7 +10,8 @@ from nri_plugin.allocation.changes import change_rules
 from nri_plugin.allocation.layout import parent
 from nri_plugin.allocation.records import PodRecord
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.settings import Setting, pod_settings, pool_settings, take_updates
+from nri_plugin.allocation.settings import Setting, take_updates
+from nri_plugin.allocation.targets import Targets
 from nri_plugin.allocation.workload import (
     NOWHERE,
     ContainerSpec,
@@ -50,6 +51,8 @@ class World:
     def __init__(self, node_rules=None):
         self.clock = 1000.0
         self.books = Books(node_rules or rules(), self)
+        self.targets = Targets(self.books)
+        self.stored = {}
         self.pods = {}
         self.running = {}
         """The runtime's specs, by `pod/container`."""
@@ -160,12 +163,12 @@ class World:
 
     def restart(self, keep_store=True, new_rules=None):
         """The plugin comes (back) up."""
-        pods = self.books.pods.items()
-        records = {uid: PodRecord.of(pod) for uid, pod in pods if keep_store and pod.claims}
+        records, self.stored = self.stored if keep_store else {}, {}
         self.books = Books(new_rules or self.books.rules, self)
         self.down, self._applied = False, {}
         specs = map(copy, self.running.values())
         recovery.synchronize(self.books, self.pods.values(), specs, records, {})
+        self.targets = Targets(self.books)
         return self.carry_updates()
 
     def set_online(self, machine, online):
@@ -182,6 +185,7 @@ class World:
 
     def keep(self, key, cpulist):
         resize.set_keep(self.books, self.container(key), cpus(str(cpulist)))
+        self.enforce()
 
     # The daemon's part.
 
@@ -195,10 +199,15 @@ class World:
         return updates
 
     def enforce(self):
-        books, wanted = self.books, pool_settings(self.books)
-        for pod in books.pods.values():
-            if pod.spec.qos is Qos.GUARANTEED:
-                wanted |= pod_settings(books, pod, partitioned=False)
+        books = self.books
+        self.targets.touched |= books.touched
+        for uid in books.unsaved:
+            self.stored.pop(uid, None)
+            if uid in books.pods and books.pods[uid].claims:
+                self.stored[uid] = PodRecord.of(books.pods[uid])
+        books.touched, books.unsaved = {}, set()
+        self.targets.revise(partitioned=False)
+        wanted = dict(self.targets.settings)
         for path, setting in wanted.items():
             if self._applied.get(path) != setting:
                 self._write(path, setting)
