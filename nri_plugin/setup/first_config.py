@@ -11,6 +11,7 @@ from nri_plugin.config_values import pairs
 from nri_plugin.setup.discovery.kubelet import Kubelet
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
+"""`uninstall` knows our file by this line, whichever version wrote it, so it must not change."""
 _INTRODUCTION = """\
 # After a change: nri-cpuset doctor && systemctl reload nri-cpuset
 # docs/configuration.md describes every key."""

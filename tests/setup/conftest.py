@@ -8,6 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from nri_plugin.cli import main
+from nri_plugin.setup.service_unit import Installation
+from tests.setup.support import SCRIPT
 from tests.trees import eight_cpus, write_tree
 
 HEALTHY = eight_cpus() | {
@@ -45,6 +47,16 @@ class Tree:
             for path in self.root.rglob("*")
             if path.is_file() or path.is_symlink()
         }
+
+
+@pytest.fixture(autouse=True)
+def installed_at(monkeypatch):
+    def move(script):
+        installation = Installation([script], [Path(script)])
+        monkeypatch.setattr(Installation, "running", lambda: installation)
+
+    move(SCRIPT)
+    return move
 
 
 @pytest.fixture

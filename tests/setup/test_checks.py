@@ -6,8 +6,8 @@ import pytest
 
 from nri_plugin.setup import facts
 from nri_plugin.setup.checks import CHECKS
+from tests.setup.support import KUBELET
 
-KUBELET = "etc/kubernetes/kubelet.yaml"
 CONTAINERD = "etc/containerd/config.toml"
 NRI = '[plugins."io.containerd.nri.v1.nri"]\n'
 RUNTIMES = '[plugins."io.containerd.grpc.v1.cri".containerd.runtimes'
@@ -197,6 +197,11 @@ def test_a_kubelet_config_that_cannot_be_seen_does_not_pass_for_empty(tree):
 def test_a_config_that_cannot_be_looked_for_is_an_error(tree):
     tree.config = tree.root / ("x" * 300)
     assert "cannot read" in tree.run("doctor").output
+
+
+def test_kubevirt_is_found_whatever_kubelets_directory(tree):
+    tree.write({"var/lib/kubelet/device-plugins/kubevirt-kvm.sock": ""})
+    assert doctor(tree, RESERVED + "kubeletRoot: /k")["kubevirt"]["verdict"] == "fail"
 
 
 def test_a_config_that_is_not_yaml_is_all_that_is_reported(tree):

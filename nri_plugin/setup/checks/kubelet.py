@@ -141,7 +141,8 @@ def cgroup_driver(node: NodeFacts) -> Finding:
 
 
 def kubevirt(node: NodeFacts) -> Finding:
-    sockets = f"{node.host.name(node.paths.kubelet_root)}/device-plugins/kubevirt-*.sock"
+    # kubelet's --root-dir does not move the device plugins' directory.
+    sockets = "/var/lib/kubelet/device-plugins/kubevirt-*.sock"
     if not node.host.glob(sockets) and not node.host.has("/run/kubevirt"):
         return ok("not on this node")
     return fail(

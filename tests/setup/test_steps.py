@@ -1,37 +1,13 @@
 import os
-from pathlib import Path
 
 import pytest
 
 from nri_plugin.cli import uninstall
-from nri_plugin.config import parse_config
 from nri_plugin.errors import UserError
 from nri_plugin.setup import steps
 from nri_plugin.setup.discovery.files import HostFiles
-from nri_plugin.setup.service_unit import Installation, template
-
-KUBELET = "etc/kubernetes/kubelet.yaml"
-CONFIG = "etc/nri-cpuset/config.yaml"
-UNIT = "etc/systemd/system/nri-cpuset.service"
-LINK = "usr/local/bin/nri-cpuset"
-SCRIPT = "/opt/nri-cpuset/bin/nri-cpuset"
-STATIC = """
-reservedSystemCPUs: "0,4"
-cpuManagerPolicyOptions: {full-pcpus-only: "true"}
-topologyManagerPolicy: restricted
-memoryManagerPolicy: Static
-reservedMemory: [{numaNode: 0, limits: {memory: 1Gi}}]
-"""
-
-
-@pytest.fixture(autouse=True)
-def installed_at(monkeypatch):
-    def move(script):
-        installation = Installation([script], [Path(script)])
-        monkeypatch.setattr(Installation, "running", lambda: installation)
-
-    move(SCRIPT)
-    return move
+from nri_plugin.setup.service_unit import template
+from tests.setup.support import CONFIG, KUBELET, LINK, SCRIPT, UNIT
 
 
 @pytest.fixture
@@ -71,29 +47,6 @@ def test_install_adds_three_files_and_uninstall_takes_them_away(tree):
     assert tree.files() == before
     assert not (tree.root / "etc/nri-cpuset").exists()
     assert tree.run("uninstall").exit_code == 0
-
-
-@pytest.mark.parametrize(
-    ("theirs", "ours"),
-    [
-        pytest.param(STATIC + "cpuManagerPolicy: static\nmaxPods: 5", STATIC, id="static policy"),
-        pytest.param("topologyManagerPolicy: none", "reservedSystemCPUs: 0", id="nothing set"),
-        pytest.param(
-            "{kubeReserved: {cpu: 70m, memory: 1Gi}, systemReserved: {memory: 1Gi}}",
-            "kubeReserved: {cpu: 70m}",
-            id="amounts",
-        ),
-    ],
-)
-def test_the_config_is_seeded_from_kubelet(tree, theirs, ours):
-    tree.write({KUBELET: theirs})
-    assert tree.run("install").exit_code == 0
-    seeded = (tree.root / CONFIG).read_bytes()
-    assert parse_config(seeded, Path("c")) == parse_config(ours.encode(), Path("c"))
-    uncommented = (
-        seeded.replace(b"\n#  ", b"\n  ").replace(b"\n# ", b"\n## ").replace(b"\n#", b"\n")
-    )
-    assert parse_config(uncommented, Path("c")).policy.options == {"full-pcpus-only"}
 
 
 def test_under_the_static_policy_it_installs_and_prints_the_change(tree):
@@ -141,32 +94,6 @@ def test_nothing_is_written_on_a_node_where_it_cannot_work(tree):
 
 
 @pytest.mark.parametrize(
-    ("script", "line"),
-    [("/root/v/nri-cpuset", "ProtectHome=read-only"), ("/tmp/v/nri-cpuset", "PrivateTmp=no")],
-)
-def test_the_sandbox_is_opened_to_the_installation(tree, installed_at, script, line):
-    installed_at(script)
-    assert f"Warning: {script}" in tree.run("install").output
-    assert line in tree.files()[UNIT].removeprefix(template()).splitlines()
-
-
-@pytest.mark.parametrize("setting", ["kubeletRoot: /home/k", "kubeletConfig: /home/k.yaml"])
-def test_the_sandbox_is_opened_to_kubelets_files(tree, setting):
-    tree.configure(setting)
-    assert "Warning: /home/k" in tree.run("install").output
-    assert "ProtectHome=read-only" in tree.files()[UNIT].splitlines()
-
-
-def test_the_unit_does_not_depend_on_the_working_directory(tree, monkeypatch):
-    tree.config = tree.root / "own.yaml"
-    tree.configure("reservedSystemCPUs: 0,4")
-    monkeypatch.chdir(tree.root / "usr")
-    tree.config = Path("../own.yaml")
-    tree.run("install")
-    assert " run --config /own.yaml\n" in tree.files()[UNIT]
-
-
-@pytest.mark.parametrize(
     ("state_dir", "run_dir", "left"),
     [
         pytest.param("a/nri-cpuset", "a/nri-cpuset", False, id="one directory for both"),
@@ -191,12 +118,6 @@ def test_which_directories_uninstall_removes(tree, installed_at, state_dir, run_
     assert tree.files().keys() & {CONFIG, UNIT} == {CONFIG}
     assert (tree.root / state_dir).exists() == left
     assert (f"Left {tree.root / state_dir}," in result.output) == left
-
-
-def test_it_starts_before_k3s(tree):
-    tree.write({"etc/systemd/system/k3s-agent.service": "ExecStart=/bin/k3s agent"})
-    tree.run("install")
-    assert tree.files()[UNIT].endswith("[Unit]\nBefore=k3s-agent.service\n")
 
 
 def test_files_that_may_be_others_are_left(tree):

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from nri_plugin.setup.service_unit import template
+from tests.setup.support import UNIT
+
+
+@pytest.mark.parametrize(
+    ("script", "line"),
+    [("/root/v/nri-cpuset", "ProtectHome=read-only"), ("/tmp/v/nri-cpuset", "PrivateTmp=no")],
+)
+def test_the_sandbox_is_opened_to_the_installation(tree, installed_at, script, line):
+    installed_at(script)
+    assert f"Warning: {script}" in tree.run("install").output
+    assert line in tree.files()[UNIT].removeprefix(template()).splitlines()
+
+
+@pytest.mark.parametrize("setting", ["kubeletRoot: /home/k", "kubeletConfig: /home/k.yaml"])
+def test_the_sandbox_is_opened_to_kubelets_files(tree, setting):
+    tree.configure(setting)
+    assert "Warning: /home/k" in tree.run("install").output
+    assert "ProtectHome=read-only" in tree.files()[UNIT].splitlines()
+
+
+def test_the_unit_does_not_depend_on_the_working_directory(tree, monkeypatch):
+    tree.config = tree.root / "own.yaml"
+    tree.configure("reservedSystemCPUs: 0,4")
+    monkeypatch.chdir(tree.root / "usr")
+    tree.config = Path("../own.yaml")
+    tree.run("install")
+    assert " run --config /own.yaml\n" in tree.files()[UNIT]
+
+
+def test_it_starts_before_k3s(tree):
+    tree.write({"etc/systemd/system/k3s-agent.service": "ExecStart=/bin/k3s agent"})
+    tree.run("install")
+    assert tree.files()[UNIT].endswith("[Unit]\nBefore=k3s-agent.service\n")
