@@ -33,6 +33,7 @@ _SURROGATE_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{
 _HINTS = {
     rb"(?m)^ *\t": "indent with spaces, not tabs",
     rb"\xc2\xa0": "replace the non-breaking spaces with plain ones",
+    rb"(?m)(^|\s)//": "a comment starts with #, not //",
     rb"(?m)^```": "remove the ``` lines",
     rb"(?m)(^|: |- ) *\{\{": "render a template first, as with `helm template`",
 }
@@ -49,7 +50,7 @@ def read_documents(data: bytes, source: str) -> list[object]:
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line + 1 if error.problem_mark else 0
         line = f", line {number}" if number else ""
-        near = b"\n".join(data.splitlines()[max(number - 2, 0) : number])
+        near = b"\n".join(data.splitlines()[max(number - 3, 0) : number])
         context = f" {error.context}" if error.context else ""
         hints = "".join(f" ({hint})" for sign, hint in _HINTS.items() if re.search(sign, near))
         raise UserError(f"{source}{line}: {error.problem}{context}{hints}") from error

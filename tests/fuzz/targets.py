@@ -1,12 +1,18 @@
 """What must hold of our own parsers on any input. `python -m tests.fuzz` searches with atheris."""
 
 from contextlib import suppress
+from io import BytesIO, TextIOWrapper
+from pathlib import Path
+from unittest.mock import patch
 
 from google.protobuf.message import DecodeError
 
 from nri_plugin.allocation.annotations import MAX_DELAY_S, read_wishes
 from nri_plugin.allocation.layout import container_cgroup, pod_cgroup, qos_cgroups, root_of
 from nri_plugin.allocation.workload import Phase
+from nri_plugin.config import parse_config
+from nri_plugin.errors import UserError
+from nri_plugin.manifests import read_pods
 from nri_plugin.nri import framing, messages
 from nri_plugin.placement.quantity import parse_quantity
 from nri_plugin.placement.request import Refusal
@@ -75,6 +81,16 @@ def event(data):
         assert min(messages.resized(size, message.linux_resources, pod.qos)) >= 0
 
 
+def config(data):
+    with suppress(UserError):
+        assert parse_config(data, Path("config.yaml")).reserved_amount >= 0
+
+
+def manifest(data):
+    with suppress(UserError), patch("sys.stdin", TextIOWrapper(BytesIO(data))):
+        assert all(pod.need.millicpus >= 0 for pod in read_pods(["-"]))
+
+
 _EVENT = nri_pb2.Event(
     pod={"linux": {"cgroup_parent": "/kubepods/poda"}},
     container={
@@ -102,6 +118,16 @@ CORPUS = {
     cgroup_paths: [
         b"/kubepods/burstable/poda|/kubepods/burstable/poda/id",
         b"kubepods-poda.slice|a:crio:id",
+    ],
+    config: [
+        b"kubeReserved: &a {cpu: 1}\nsystemReserved: {<<: *a}\nmetricsAddress: '[::1]:1'",
+        b"reservedMemory: [{numaNode: 0, limits: {hugepages-2Mi: 2Mi}}]",
+        rb'{"runDir": "\ud83d\ude00", "isolatedCPUs": [1, "2-3"]}',
+    ],
+    manifest: [
+        b"kind: Job\nmetadata: {name: a}\nspec: {parallelism: 2, template: {spec: {containers: "
+        b"[{name: a, resources: {limits: {cpu: 1, hugepages-2Mi: 2Mi, a.io/b: 1}}}]}}}",
+        b"kind: PodList\nitems: [{metadata: {generateName: a}, status: {phase: Failed}}]",
     ],
     event: [_EVENT.SerializeToString()],
 }
