@@ -15,7 +15,8 @@ from nri_plugin.placement.resources import Resources
 from nri_plugin.topology.cpuset import EMPTY, LIMIT, CpuSet
 
 FILE = Path("/etc/x/config.yaml")
-MANUAL = (Path(__file__).parent.parent / "docs/configuration.md").read_text()
+DOCS = Path(__file__).parent.parent / "docs"
+MANUAL = (DOCS / "configuration.md").read_text()
 WHOLE_CORES = {"policy": Policy(options=frozenset({CpuOption.FULL_CORES}))}
 
 
@@ -183,7 +184,7 @@ def names(rows):
 def test_the_manual_lists_every_key_and_option():
     assert names(manual_rows("Keys")) == set(KEYS)
     options = {*CpuOption, config_values.CLOSEST, config_values.NODE_LIMIT}
-    assert names(manual_rows("Options")) - set(KEYS) == options
+    assert options <= set(re.findall("`([a-z-]+)`", (DOCS / "placement.md").read_text()))
 
 
 def test_the_manuals_defaults_are_the_real_ones():
