@@ -1,4 +1,7 @@
-"""The `nri-cpuset` command. Each subcommand is a module, imported only when it runs."""
+"""The `nri-cpuset` command. Each of SUMMARIES is a module here, imported only when it runs.
+
+The other modules are what several of them share, and `drawing` has all that needs rich.
+"""
 
 from __future__ import annotations
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import click
@@ -109,11 +111,8 @@ def events(
         after, complaint = answer["cursor"], ""
         if as_json and not follow:
             echo_json(answer["events"])
-            continue
-        if not (answer["events"] or follow):
+        elif answer["events"]:
+            line = json.dumps if as_json else partial(event_line, with_subject=True)
+            click.echo("\n".join(line(event) for event in answer["events"]))
+        elif not follow:
             click.echo("No events.", err=True)
-        for event in answer["events"]:
-            if as_json:
-                echo_json(event)
-            else:
-                click.echo(event_line(event, with_subject=True))

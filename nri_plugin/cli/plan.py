@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from nri_plugin.cli.asking import Answer, find_run_dir
+from nri_plugin.cli.asking import find_run_dir
 from nri_plugin.cli.options import config_option, echo_json, json_option
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
@@ -17,7 +17,6 @@ from nri_plugin.monitoring.client import ask
 from nri_plugin.nri.messages import pod_spec, size_of
 from nri_plugin.placement.resources import HUGEPAGES
 from nri_plugin.simulation.messages import linux_resources, pod_message
-from nri_plugin.wording import cpu_request, printable
 
 MAX_CONTAINERS = 2000
 
@@ -44,11 +43,13 @@ def plan(manifests: tuple[str, ...], config_path: Path | None, as_json: bool) ->
             f"these pods have {count} containers; a plan takes {MAX_CONTAINERS} at most"
         )
     answer = ask(find_run_dir(config_path), "plan", pods=list(map(_as_the_runtime_tells, pods)))
-    answer["notes"] = list(_notes(pods, answer.pop("running")))
+    answer["notes"] = list(_notes(pods, set(answer.pop("running"))))
     if as_json:
         echo_json(answer)
     else:
-        _draw(answer)
+        from nri_plugin.cli.drawing.plan import draw
+
+        draw(answer)
 
 
 def _as_the_runtime_tells(pod: PodManifest) -> object:
@@ -63,7 +64,7 @@ def _as_the_runtime_tells(pod: PodManifest) -> object:
     return asdict(spec), containers
 
 
-def _notes(pods: Sequence[PodManifest], running: Sequence[str]) -> Iterator[str]:
+def _notes(pods: Sequence[PodManifest], running: set[str]) -> Iterator[str]:
     for pod in pods:
         if pod.key in running:
             yield f"{pod.key} is on this node already; this plans another beside it, not a resize"
@@ -72,27 +73,3 @@ def _notes(pods: Sequence[PodManifest], running: Sequence[str]) -> Iterator[str]
                 f"{pod.key} asks for {', '.join(devices)}, which kubelet picks only when the pod "
                 "starts; its CPUs will follow them, and may differ from these"
             )
-
-
-def _draw(answer: Answer) -> None:
-    from nri_plugin.cli.drawing import columns, plain_console
-
-    rows = [
-        (
-            printable(row["subject"]) + ("" if row["role"] == "app" else f" ({row['role']})"),
-            cpu_request(row["millicpus"]),
-            row["cpus"] or row["state"],
-            row.get("numa_nodes", ""),
-        )
-        for row in answer["containers"]
-    ]
-    console = plain_console()
-    console.print(columns(("Container", "Size", "CPUs", "Node"), rows), soft_wrap=True)
-    console.print(f"\nThe shared pool would be {answer['shared']}.", soft_wrap=True)
-    for row in answer["containers"]:
-        # Whole CPUs that run shared are most often a mistake in the manifest.
-        whole = row["millicpus"] and not row["millicpus"] % 1000
-        if row["state"] == "refused" or (row["state"] == "shared" and whole):
-            console.print(printable(f"{row['subject']}: {row['why'][0]}"), soft_wrap=True)
-    for note in answer["notes"]:
-        console.print(printable(f"Note: {note}"), soft_wrap=True)

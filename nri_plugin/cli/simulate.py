@@ -60,11 +60,11 @@ def simulate(
     Example:
       nri-cpuset simulate pods.yaml --machine epyc-genoa-nps1-384 --compare
     """
-    from nri_plugin.cli.drawing import simulate as show
     from nri_plugin.host.machine_file import load_machine
     from nri_plugin.manifests import read_pods
     from nri_plugin.placement.policy import Strategy
     from nri_plugin.simulation.equipment import equip, read_policy
+    from nri_plugin.simulation.outcome import outcome_json
     from nri_plugin.simulation.scenario import play
 
     machine, extended = equip(load_machine(shape), equipment)
@@ -74,10 +74,14 @@ def simulate(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     variants = [{**policy, "placement": each} for each in Strategy] if compare else [policy]
     outcomes = [play(machine, settings, pods, extended) for settings in variants]
-    if not as_json:
-        if not manifests:
-            click.echo("These are example pods. Name a manifest, or `-` for standard input.\n")
-        show.draw(machine.name, outcomes)
+    if as_json:
+        reports = {
+            each.rules.policy.strategy: outcome_json(machine.name, each) for each in outcomes
+        }
+        echo_json(reports if compare else reports.popitem()[1])
         return
-    reports = {each.rules.policy.strategy: show.as_json(machine.name, each) for each in outcomes}
-    echo_json(reports if compare else reports.popitem()[1])
+    from nri_plugin.cli.drawing.simulate import draw
+
+    if not manifests:
+        click.echo("These are example pods. Name a manifest, or `-` for standard input.\n")
+    draw(machine.name, outcomes)

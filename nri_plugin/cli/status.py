@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import click
 
-from nri_plugin.cli.asking import Answer, find_run_dir, polled
+from nri_plugin.cli.asking import find_run_dir, polled
 from nri_plugin.cli.options import config_option, echo_json, json_option
 from nri_plugin.errors import UserError
 from nri_plugin.monitoring.client import ask
@@ -37,34 +36,6 @@ def status(everyone: bool, watch: bool, config_path: Path | None, as_json: bool)
             for answer in answers:
                 echo_json({"error": str(answer)} if isinstance(answer, UserError) else answer)
         else:
-            _draw(answers, watch)
+            from nri_plugin.cli.drawing.status import draw
 
-
-def _draw(answers: Iterable[Answer | UserError], watch: bool) -> None:
-    from nri_plugin.cli.drawing import plain_console
-    from nri_plugin.cli.drawing.status import overview
-
-    console = plain_console()
-    pictures = (
-        str(answer) if isinstance(answer, UserError) else overview(answer, console.width)
-        for answer in answers
-    )
-    if watch and console.is_terminal and not console.is_dumb_terminal:
-        from rich.live import Live
-
-        live = Live(console=console, auto_refresh=False, screen=True)
-        # Not `with`, which would leave the terminal as it is if Ctrl-C came during the first draw.
-        try:
-            live.start()
-            for picture in pictures:
-                live.update(picture, refresh=True)
-        finally:
-            live.stop()
-        return
-    before = ""
-    for picture in pictures:
-        with console.capture() as capture:
-            console.print(picture)
-        if before != (text := capture.get()):
-            click.echo(f"\n{text}" if before else text, nl=False, color=True)
-        before = text
+            draw(answers, watch)

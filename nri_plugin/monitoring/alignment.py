@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.placement.layout import Level
 from nri_plugin.topology.cpuset import CpuSet
-from nri_plugin.topology.machine import Machine
+from nri_plugin.topology.machine import Cpu, Machine
 
 BOUNDARIES = ("core", "l3", "numa_node", "socket")
 
@@ -21,21 +22,28 @@ class Span(NamedTuple):
     """The fewest groups that hold as many CPUs, on an empty machine."""
 
 
+class _Level(NamedTuple):
+    groups: Mapping[int, CpuSet]
+    group_of: Callable[[Cpu], int]
+    reach: list[int]
+    """At index n, the most CPUs that n groups have."""
+
+
 @lru_cache(1)
-def _levels(machine: Machine) -> dict[str, tuple[Level, list[int]]]:
-    """For each boundary its groups and, at index n, the most CPUs that n of them have."""
-    levels = (machine.cores, machine.l3s, machine.nodes, machine.sockets)
-    return {
-        boundary: (Level(groups), [0, *accumulate(sorted(map(len, groups.values()))[::-1])])
-        for boundary, groups in zip(BOUNDARIES, levels, strict=True)
-    }
+def _levels(machine: Machine) -> dict[str, _Level]:
+    def level(groups: Mapping[int, CpuSet], field: str) -> _Level:
+        sizes = sorted(map(len, groups.values()), reverse=True)
+        return _Level(groups, attrgetter(field), [0, *accumulate(sizes)])
+
+    groups = (machine.cores, machine.l3s, machine.nodes, machine.sockets)
+    return dict(zip(BOUNDARIES, map(level, groups, ("core", "l3", "numa", "socket")), strict=True))
 
 
 def alignment(machine: Machine, cpus: CpuSet) -> dict[str, Span]:
-    mask = cpus.mask & machine.online.mask
+    online = [machine.cpus[cpu] for cpu in cpus & machine.online]
     return {
-        boundary: Span(len(level.touching(mask)), bisect_left(reach, mask.bit_count()))
-        for boundary, (level, reach) in _levels(machine).items()
+        boundary: Span(len(set(map(level.group_of, online))), bisect_left(level.reach, len(online)))
+        for boundary, level in _levels(machine).items()
     }
 
 
@@ -43,6 +51,6 @@ def largest_free_blocks(books: Books) -> dict[str, int]:
     """The most CPUs that one group has for an ordinary request, which gets no isolated ones."""
     free = (books.free - books.rules.isolated).mask
     return {
-        boundary: max([(group & free).bit_count() for group in level.ids])
-        for boundary, (level, _) in _levels(books.rules.machine).items()
+        boundary: max([(group.mask & free).bit_count() for group in level.groups.values()])
+        for boundary, level in _levels(books.rules.machine).items()
     }

@@ -6,18 +6,22 @@ import asyncio
 import logging
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
 from queue import Full, Queue
 from typing import Any, TypeVar
 
+import msgspec
+
 from nri_plugin.host.store import set_aside
 
 FILE_NAME = "history.db"
 VERSION = 1
 MAX_ROWS = 10_000
+PATIENCE_S = 1.0
+"""How long a question, or our exit, waits for the disk."""
 
 _TRIM_EVERY = 100
 _PAGE_ROWS = 200
@@ -43,6 +47,7 @@ _TRIM = """
     DELETE FROM events
     WHERE position <= (SELECT position FROM events ORDER BY position DESC LIMIT 1 OFFSET ?)
 """
+_FIND = "SELECT coalesce(max(position), 0) FROM events WHERE id = ?"
 _READ = """
     SELECT min(position), CAST(group_concat(position || ' ' || entry, char(10)) AS BLOB) FROM (
         SELECT * FROM events WHERE position < ? AND instr(subject, ?) = 1
@@ -72,10 +77,12 @@ class Archive:
         # An executor's threads are joined at exit, which a hung disk would prevent.
         threading.Thread(target=self._work, name="history", daemon=True).start()
 
-    async def write(self, entries: Sequence[bytes]) -> None:
+    async def write(self, entries: Sequence[object]) -> None:
+        encoded = msgspec.json.encode(entries)
+
         def write() -> None:
             database = self._open()
-            database.execute(_WRITE, (b"[%b]" % b",".join(entries),))
+            database.execute(_WRITE, (encoded,))
             self._just_replaced = False
             self._untrimmed += len(entries)
             if self._untrimmed >= _TRIM_EVERY:
@@ -84,17 +91,23 @@ class Archive:
 
         await self._submit(write)
 
-    async def read(self, prefix: str, before: int | None) -> tuple[list[bytes], int | None]:
-        """A page of entries whose subjects start so, newest first, and where the next starts."""
-        arguments = (before or _LAST_POSITION, prefix, _PAGE_ROWS)
-        lowest, page = await self._submit(lambda: self._open().execute(_READ, arguments).fetchone())
-        rows = [line.partition(b" ") for line in (page or b"").splitlines()]
-        # SQLite promises no order within `group_concat`.
-        rows.sort(key=lambda row: (len(row[0]), row[0]), reverse=True)
-        return [entry for _, _, entry in rows], lowest if len(rows) >= _PAGE_ROWS else None
+    async def read(self, prefix: str, older_than: int) -> AsyncGenerator[list[bytes], None]:
+        """Pages of entries whose subjects start so, newest first, from behind that id if any."""
+        (before,) = await self._ask(_FIND, older_than) if older_than else (_LAST_POSITION,)
+        while before:
+            lowest, page = await self._ask(_READ, before, prefix, _PAGE_ROWS)
+            rows = [line.partition(b" ") for line in (page or b"").splitlines()]
+            # SQLite promises no order within `group_concat`.
+            rows.sort(key=lambda row: (len(row[0]), row[0]), reverse=True)
+            yield [entry for _, _, entry in rows]
+            before = len(rows) >= _PAGE_ROWS and lowest
 
     async def close(self) -> None:
         await self._submit(self._disconnect)
+
+    async def _ask(self, question: str, *arguments: object) -> Any:
+        async with asyncio.timeout(PATIENCE_S):
+            return await self._submit(lambda: self._open().execute(question, arguments).fetchone())
 
     async def _submit(self, job: Callable[[], _Result]) -> _Result:
         future: Future[_Result] = Future()

@@ -1,14 +1,16 @@
-"""Lists taken from the books in one go, so that work in slices sees a single moment."""
+"""The containers at one moment, for `status` and the metrics, whose work is done in slices."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.state import NO_GRANT, Container, Grant, Pod, Refused
+from nri_plugin.allocation.state import Container, Grant, Pod, Refused
+from nri_plugin.pacing import paced
 
 
-class Standing(NamedTuple):
+class StandingRefusal(NamedTuple):
     """A refusal that has not been overcome."""
 
     pod: Pod
@@ -20,16 +22,29 @@ class Standing(NamedTuple):
         return "resize" if self.refused.resize else "create"
 
 
-def grants(books: Books) -> list[tuple[Container, Grant]]:
-    # Spelt out, because `Container.grant` takes three times as long.
-    return [(c, c.claim.grant if c.claim else NO_GRANT) for c in books.containers.values()]
+class Census(NamedTuple):
+    containers: list[Container]
+    grants: dict[Container, Grant]
+    """Of those that have a claim."""
+    shared: int
+    shared_millicpus: int
+    degraded: int
+    refusals: list[StandingRefusal]
 
 
-def shared_requests(everyone: list[tuple[Container, Grant]]) -> list[int]:
-    """In millicpus."""
-    return [each.spec.size.millicpus for each, grant in everyone if not grant.cpus.mask]
+async def take_census(books: Books) -> Census:
+    containers = list(books.containers.values())
+    # In one go, or a CPU that changes hands meanwhile could show as held twice.
+    grants = {each: each.claim.grant for each in containers if each.claim}
+    shared = millicpus = degraded = 0
+    async for each in paced(containers, rest=0):
+        degraded += bool(each.problem)
+        if each not in grants or not grants[each].cpus:
+            shared += 1
+            millicpus += each.spec.size.millicpus
+    refusals = standing_refusals(books.pods.values())
+    return Census(containers, grants, shared, millicpus, degraded, refusals)
 
 
-def standing_refusals(books: Books) -> list[Standing]:
-    refusing = [pod for pod in books.pods.values() if pod.refused]
-    return [Standing(pod, *each) for pod in refusing for each in pod.refused.items()]
+def standing_refusals(pods: Iterable[Pod]) -> list[StandingRefusal]:
+    return [StandingRefusal(p, *each) for p in pods if p.refused for each in p.refused.items()]

@@ -10,22 +10,21 @@ import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from nri_plugin.errors import UserError
-from nri_plugin.monitoring import planning, reports
 from nri_plugin.monitoring.client import MAX_REQUEST_BYTES, SOCKET_NAME, socket_address
 from nri_plugin.monitoring.history import History, Query
 from nri_plugin.monitoring.listener import Listener, Service
-from nri_plugin.monitoring.reports import Report
-from nri_plugin.pacing import paced
+from nri_plugin.monitoring.reports.explain import explain
+from nri_plugin.monitoring.reports.lookup import look_up, require_charge
+from nri_plugin.monitoring.reports.plan import plan
+from nri_plugin.monitoring.reports.rows import Report
+from nri_plugin.monitoring.reports.status import status
+from nri_plugin.node import Node
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
-
-if TYPE_CHECKING:
-    from nri_plugin.node import Node
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
 
@@ -114,40 +113,32 @@ class Control:
         node, history = self._node, self._history
         match request:
             case Status():
-                return await reports.status(node, history, request.machine, request.shared)
+                return await status(node, history, request.machine, request.shared)
             case Events():
                 await self._digest()
                 entries, cursor, complete = await history.find(request.query)
-                events = [reports.encoded(entry) async for entry in paced(entries)]
-                return {"events": events, "cursor": cursor, "complete": complete}
+                return {"events": entries, "cursor": cursor, "complete": complete}
             case Explain():
                 await self._digest()
-                return await reports.explain(node, history, request.subject)
+                return await explain(node, history, request.subject)
             case Keep():
-                return self._keep(request)
+                return await _keep(node, request)
             case Plan():
-                self._require_charge()
-                return await planning.plan(node, request.pods)
+                require_charge(node)
+                return await plan(node, request.pods)
 
-    def _keep(self, request: Keep) -> Report:
-        self._require_charge()
-        try:
-            cpus = CpuSet.parse(request.cpus)
-        except ValueError as error:
-            raise UserError(f"not a cpulist: {error}") from None
-        container = self._node.books.find(request.subject)
-        if container is None:
-            raise reports.no_such_container(self._node.books, request.subject)
-        self._node.keep(container, cpus)
-        return {"subject": request.subject, "keep": str(cpus), "cpus": str(container.grant.active)}
 
-    def _require_charge(self) -> None:
-        if self._node.vitals.standby:
-            raise UserError("the daemon is standing by, while kubelet's static policy is in charge")
-        if not self._node.vitals.connected:
-            raise UserError(
-                "the daemon is not connected to the runtime, so it cannot tell what runs"
-            )
+async def _keep(node: Node, request: Keep) -> Report:
+    container, _, _, not_found = await look_up(node, request.subject)
+    require_charge(node)
+    try:
+        cpus = CpuSet.parse(request.cpus)
+    except ValueError as error:
+        raise UserError(f"not a cpulist: {error}") from None
+    if container is None:
+        raise not_found
+    node.keep(container, cpus)
+    return {"subject": request.subject, "keep": str(cpus), "cpus": str(container.grant.active)}
 
 
 def _check_peer(connection: socket.socket) -> None:

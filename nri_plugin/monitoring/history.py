@@ -14,20 +14,19 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from nri_plugin.allocation.events import Event
-from nri_plugin.monitoring.archive import Archive, Unavailable
+from nri_plugin.monitoring.archive import PATIENCE_S, Archive, Unavailable
 from nri_plugin.monitoring.client import MAX_EVENTS
 from nri_plugin.pacing import paced
 
 IN_MEMORY = 500
 MAX_UNSAVED = 2000
+"""Memory holds up to this many, while the disk lacks them."""
 MAX_TEXT = 1000
 FOLD_WITHIN_S = 600.0
 """The same event after a longer silence is news again."""
 
 SAVE_DELAY_S = 0.1
 RETRY_S = 10.0
-PATIENCE_S = 1.0
-"""How long a question, or our exit, waits for the disk."""
 HUNG_AFTER_S = 10.0
 
 log = logging.getLogger(__name__)
@@ -85,11 +84,12 @@ class History:
     def __init__(self, state_dir: Path) -> None:
         self._archive = Archive(state_dir)
         self._entries: OrderedDict[int, Entry] = OrderedDict()
+        """By id, in the order of their last occurrence."""
         self._newest: dict[str | tuple[str, str, str], Entry] = {}
         """By subject, and by subject, kind and reason."""
         # Ids come from the clock, so that they are unique across runs without asking the disk.
         self._last_id = self._last_forgotten = time.time_ns() // 1000
-        self._unsaved: OrderedDict[int, bytes] = OrderedDict()
+        self._unsaved: dict[int, Entry] = {}
         self._changed = asyncio.Event()
         self._trouble = ""
 
@@ -121,13 +121,12 @@ class History:
         return None if event.repeats else entry
 
     def _store(self, entry: Entry) -> None:
-        self._entries[entry.id], self._unsaved[entry.id] = entry, msgspec.json.encode(entry)
+        self._unsaved.pop(entry.id, None)
+        self._entries[entry.id] = self._unsaved[entry.id] = entry
         self._entries.move_to_end(entry.id)
-        self._unsaved.move_to_end(entry.id)
-        if len(self._unsaved) > MAX_UNSAVED:
-            self._unsaved.popitem(last=False)
-        if len(self._entries) > IN_MEMORY:
+        while len(self._entries) > min(max(IN_MEMORY, len(self._unsaved)), MAX_UNSAVED):
             _, old = self._entries.popitem(last=False)
+            self._unsaved.pop(old.id, None)
             self._last_forgotten = max(self._last_forgotten, old.id)
             for key in (old.subject, (old.subject, old.kind, old.reason)):
                 if self._newest.get(key) is old:
@@ -135,14 +134,13 @@ class History:
         self._changed.set()
 
     async def find(self, query: Query) -> Found:
-        cursor, skipping = self._last_id, bool(query.older_than)
+        cursor = self._last_id
         found: list[Entry] = []
         try:
             async with aclosing(self._newest_first(query)) as entries:
                 async for entry in entries:
-                    if skipping:
-                        skipping = entry.id != query.older_than
-                    elif query.matches(entry) and not cursor < entry.id <= self._last_id:
+                    # What has come since the cursor belongs to the next question.
+                    if query.matches(entry) and not cursor < entry.id <= self._last_id:
                         found.append(entry)
                         if len(found) == query.limit:
                             break
@@ -152,27 +150,22 @@ class History:
 
     async def _newest_first(self, query: Query) -> AsyncGenerator[Entry, None]:
         memory_suffices = query.after >= self._last_forgotten
-        recent, unsaved = list(self._entries.values()), list(self._unsaved.values())
-        given = set()  # The disk has these too, perhaps in an older state.
-        async for entry in paced(reversed(recent)):
-            given.add(entry.id)
+        recent = list(reversed(self._entries.values()))
+        ids, start, older_than = [entry.id for entry in recent], 0, query.older_than
+        if older_than in self._entries:
+            start, older_than = ids.index(older_than) + 1, 0
+        elif older_than:
+            start = len(recent)
+        async for entry in paced(recent[start:], rest=0):
             yield entry
         if memory_suffices:
             return
-        async for entry in paced(map(_decode, reversed(unsaved))):
-            if entry.id not in given:
-                given.add(entry.id)
-                yield entry
-        before = None
-        while True:
-            reading = self._archive.read(query.subject, before)
-            page, before = await asyncio.wait_for(reading, PATIENCE_S)
-            async for encoded in paced(page):
+        given = set(ids)  # The disk has these too, perhaps in an older state.
+        async for page in self._archive.read(query.subject, older_than):
+            async for encoded in paced(page, rest=0):
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     if (entry := _decode(encoded)).id not in given:
                         yield entry
-            if before is None:
-                return
 
     async def keep_saving(self) -> None:
         while True:
@@ -198,16 +191,17 @@ class History:
 
     async def _save(self) -> None:
         self._changed.clear()
-        batch = list(self._unsaved.items())
+        batch = list(self._unsaved.values())
+        counts = [entry.count for entry in batch]
         try:
-            await self._archive.write([encoded for _, encoded in batch])
+            await self._archive.write(batch)
         except Unavailable as error:
             self._report(str(error))
             return
         self._report("")
-        for key, encoded in batch:
-            if self._unsaved.get(key) is encoded:  # Otherwise it has been repeated since.
-                del self._unsaved[key]
+        for entry, count in zip(batch, counts, strict=True):
+            if entry.count == count:  # Otherwise it has been repeated since.
+                self._unsaved.pop(entry.id, None)
 
     def _report(self, trouble: str) -> None:
         if trouble and trouble != self._trouble:

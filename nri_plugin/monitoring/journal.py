@@ -100,8 +100,10 @@ class _Writer(logging.Handler):
 
 @contextmanager
 def log_to_journal() -> Iterator[None]:
-    writer = _Writer(sys.stderr.fileno())
-    writer.setFormatter(_OneLine(journal="JOURNAL_STREAM" in os.environ))
+    writer, stream = _Writer(sys.stderr.fileno()), os.fstat(sys.stderr.fileno())
+    # Being set is not enough: a terminal that systemd has started inherits it.
+    journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+    writer.setFormatter(_OneLine(journal))
     logging.getLogger("nri_plugin").setLevel(logging.INFO)
     logging.captureWarnings(True)
     logging.root.addHandler(writer)

@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
-from nri_plugin.pacing import REST_S
+from nri_plugin.pacing import REST_S, paced
 
 MAX_CONNECTIONS = 16
 CLIENT_TIMEOUT_S = 5.0
 """For sending the request, and again for taking the answer."""
 
-_READ_BYTES = 64 << 10
+_CHUNK_BYTES = 64 << 10
 _ACCEPT_RETRY_S = 0.5
 
 log = logging.getLogger(__name__)
@@ -70,9 +70,11 @@ class Listener:
             with suppress(OSError):  # TimeoutError is one.
                 async with self._waiting_for_client():
                     request = await self._read(connection)
-                answer = await self._service.answer(request, connection)
+                answer = memoryview(await self._service.answer(request, connection))
                 async with self._waiting_for_client():
-                    await asyncio.get_running_loop().sock_sendall(connection, answer)
+                    async for start in paced(range(0, len(answer), _CHUNK_BYTES), rest=0):
+                        chunk = answer[start : start + _CHUNK_BYTES]
+                        await asyncio.get_running_loop().sock_sendall(connection, chunk)
         except Exception:
             log.exception("cannot answer a client")
 
@@ -91,12 +93,12 @@ class Listener:
         terminator, max_bytes, _ = self._service
         received = bytearray()
         while len(received) <= max_bytes:
-            more = await asyncio.get_running_loop().sock_recv(connection, _READ_BYTES)
+            more = await asyncio.get_running_loop().sock_recv(connection, _CHUNK_BYTES)
             if not more:
                 break
             received += more
             if 0 <= (end := received.find(terminator)) <= max_bytes:
                 return bytes(received[:end])
             # All the clients that drip bytes cost no more than one that works us hard.
-            await asyncio.sleep(REST_S * MAX_CONNECTIONS)
+            await asyncio.sleep(REST_S * (1 if len(more) == _CHUNK_BYTES else MAX_CONNECTIONS))
         raise ConnectionAbortedError

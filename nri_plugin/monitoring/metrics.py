@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import accumulate, islice
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import accumulate, chain, islice
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 
 from nri_plugin import __version__
+from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.state import Pod
 from nri_plugin.config import HostIsolation
-from nri_plugin.monitoring import census
 from nri_plugin.monitoring.alignment import largest_free_blocks
+from nri_plugin.monitoring.census import Census, take_census
+from nri_plugin.monitoring.counters import BUCKETS, Counters
 from nri_plugin.monitoring.history import History
-from nri_plugin.monitoring.tally import BUCKETS, Tally
+from nri_plugin.node import Node
 from nri_plugin.pacing import paced
+from nri_plugin.vitals import Vitals
 from nri_plugin.wording import printable
-
-if TYPE_CHECKING:
-    from nri_plugin.node import Node
 
 PREFIX = "nri_cpuset_"
 
@@ -54,6 +53,7 @@ HELP = {
     "build_info": "The versions of the daemon, Python and the runtime.",
 }
 
+_PROCESS = ProcessCollector(registry=None)
 _SAMPLES_A_PIECE = 6
 _LONGEST_NAME = 253  # Kubernetes allows no more.
 _UPPER_BOUNDS = (*map(str, BUCKETS), "+Inf")
@@ -66,7 +66,7 @@ class _Sample(NamedTuple):
 
 
 def _family(name: str, samples: Iterable[_Sample], kind: str = "gauge") -> Iterator[Metric]:
-    """In pieces that are each quick to make and to print. `Exporter` joins them."""
+    """In pieces that are each quick to make and to print. `render_metrics` joins them."""
     if name.endswith("_total"):
         kind = "counter"
     rest = iter(samples)
@@ -104,129 +104,109 @@ def _distinct(samples: Iterable[_Sample]) -> Iterator[_Sample]:
             yield sample
 
 
-@dataclass(eq=False)
-class _Counts:
-    tally: Tally
+def _counts(counters: Counters) -> Iterator[Metric]:
+    events = list(counters.events.items())
+    yield from _family(
+        "allocation_events_total",
+        (_Sample(n, {"event": kind, "reason": reason}) for (kind, reason), n in events),
+    )
+    repairs = sum(n for (kind, _), n in events if kind == Kind.DRIFT_REPAIRED)
+    yield from _single({"drift_repairs_total": repairs})
+    alignments = [
+        _Sample(n, {"boundary": boundary, "aligned": str(aligned).lower()})
+        for (boundary, aligned), n in counters.alignments.items()
+    ]
+    yield from _family("alignments_total", alignments)
+    yield from _family("request_duration_seconds", _durations(counters), "histogram")
 
-    def collect(self) -> Iterator[Metric]:
-        events = list(self.tally.events.items())
-        yield from _family(
-            "allocation_events_total",
-            (_Sample(n, {"event": kind, "reason": reason}) for (kind, reason), n in events),
+
+def _durations(counters: Counters) -> Iterator[_Sample]:
+    for method, histogram in list(counters.durations.items()):
+        counts, seconds = list(accumulate(histogram.counts)), histogram.seconds
+        for bound, count in zip(_UPPER_BOUNDS, counts, strict=True):
+            yield _Sample(count, {"method": method, "le": bound}, "_bucket")
+        yield _Sample(counts[-1], {"method": method}, "_count")
+        yield _Sample(seconds, {"method": method}, "_sum")
+
+
+def _pools(books: Books) -> Iterator[Metric]:
+    rules, taken, free = books.rules, books.taken, books.free
+    sizes = {"shared": books.pool, "reserved": rules.reserved, "held": books.held}
+    yield from _single({f"{name}_cpus": len(cpus) for name, cpus in sizes.items()})
+    for name, cpus in (("exclusive_cpus", taken), ("free_cpus", free)):
+        by_node = {str(node): len(cpus & own) for node, own in rules.machine.nodes.items()}
+        yield from _by(name, "numa_node", by_node)
+    yield from _by("largest_free_block_cpus", "level", largest_free_blocks(books))
+
+
+def _containers(census: Census, now: float) -> Iterator[Metric]:
+    yield from _single({"degraded_containers": census.degraded})
+    yield from _single({"shared_requested_cpus": census.shared_millicpus / 1000})
+    counts = {"exclusive": len(census.containers) - census.shared, "shared": census.shared}
+    yield from _by("containers", "pool", counts)
+    cpusets = (
+        _Sample(1, _names(c.pod, c.spec.name) | {"cpus": str(g.active), "mems": str(g.mems)})
+        for c, g in census.grants.items()
+        if g.cpus.mask
+    )
+    yield from _family("container_cpuset_info", _distinct(cpusets))
+    refusals = (
+        _Sample(
+            max(now - each.refused.since, 0),
+            _names(each.pod, each.container)
+            | {"operation": each.operation, "reason": each.refused.refusal.reason},
         )
-        repairs = sum(n for (kind, _), n in events if kind == Kind.DRIFT_REPAIRED)
-        yield from _single({"drift_repairs_total": repairs})
-        alignments = [
-            _Sample(n, {"boundary": boundary, "aligned": str(aligned).lower()})
-            for (boundary, aligned), n in self.tally.alignments.items()
-        ]
-        yield from _family("alignments_total", alignments)
-        yield from _family("request_duration_seconds", self._durations(), "histogram")
-
-    def _durations(self) -> Iterator[_Sample]:
-        for method, timing in list(self.tally.timings.items()):
-            counts, seconds = list(accumulate(timing.counts)), timing.seconds
-            for bound, count in zip(_UPPER_BOUNDS, counts, strict=True):
-                yield _Sample(count, {"method": method, "le": bound}, "_bucket")
-            yield _Sample(counts[-1], {"method": method}, "_count")
-            yield _Sample(seconds, {"method": method}, "_sum")
+        for each in census.refusals
+    )
+    yield from _family("container_refused_seconds", _distinct(refusals))
 
 
-@dataclass(eq=False)
-class _Pools:
-    node: Node
-
-    def collect(self) -> Iterator[Metric]:
-        books = self.node.books
-        rules, taken, free = books.rules, books.taken, books.free
-        sizes = {"shared": books.pool, "reserved": rules.reserved, "held": books.held}
-        yield from _single({f"{name}_cpus": len(cpus) for name, cpus in sizes.items()})
-        for name, cpus in (("exclusive_cpus", taken), ("free_cpus", free)):
-            by_node = {str(node): len(cpus & own) for node, own in rules.machine.nodes.items()}
-            yield from _by(name, "numa_node", by_node)
-        yield from _by("largest_free_block_cpus", "level", largest_free_blocks(books))
-
-
-@dataclass(eq=False)
-class _Containers:
-    node: Node
-
-    def collect(self) -> Iterator[Metric]:
-        books = self.node.books
-        everyone = census.grants(books)
-        yield from _single({"degraded_containers": len([c for c, _ in everyone if c.problem])})
-        requests = census.shared_requests(everyone)
-        yield from _single({"shared_requested_cpus": sum(requests) / 1000})
-        counts = {"exclusive": len(everyone) - len(requests), "shared": len(requests)}
-        yield from _by("containers", "pool", counts)
-        cpusets = (
-            _Sample(1, _names(c.pod, c.spec.name) | {"cpus": str(g.active), "mems": str(g.mems)})
-            for c, g in everyone
-            if g.cpus.mask
-        )
-        yield from _family("container_cpuset_info", _distinct(cpusets))
-        now = books.witness.now()
-        refusals = (
-            _Sample(
-                max(now - each.refused.since, 0),
-                _names(each.pod, each.container)
-                | {"operation": each.operation, "reason": each.refused.refusal.reason},
-            )
-            for each in census.standing_refusals(books)
-        )
-        yield from _family("container_refused_seconds", _distinct(refusals))
-
-
-@dataclass(eq=False)
-class _Condition:
-    node: Node
-    history: History
-
-    def collect(self) -> Iterator[Metric]:
-        vitals = self.node.vitals
-        yield from _single(
-            {
-                "connected": vitals.connected,
-                "connections_total": vitals.connections,
-                "standby": vitals.standby,
-                "overlapping_cpus": vitals.overlapping_cpus,
-                "last_self_check_timestamp_seconds": vitals.last_check,
-                "store_failing": vitals.store_failing,
-                "history_failing": self.history.failing,
-                "config_rejected": vitals.config_rejected,
-            }
-        )
-        levels = [each.value for each in HostIsolation if each is not HostIsolation.AUTO]
-        yield from _by("host_isolation", "level", {e: e == vitals.isolation for e in levels})
-        build = {
-            "version": __version__,
-            "python": platform.python_version(),
-            "runtime": _label(vitals.runtime),
+def _condition(vitals: Vitals, history: History) -> Iterator[Metric]:
+    yield from _single(
+        {
+            "connected": vitals.connected,
+            "connections_total": vitals.connections,
+            "standby": vitals.standby,
+            "overlapping_cpus": vitals.overlapping_cpus,
+            "last_self_check_timestamp_seconds": vitals.last_check,
+            "store_failing": vitals.store_failing,
+            "history_failing": history.failing,
+            "config_rejected": vitals.config_rejected,
         }
-        yield from _family("build_info", [_Sample(1, build)])
+    )
+    levels = [each.value for each in HostIsolation if each is not HostIsolation.AUTO]
+    yield from _by("host_isolation", "level", {e: e == vitals.isolation for e in levels})
+    build = {
+        "version": __version__,
+        "python": platform.python_version(),
+        "runtime": _label(vitals.runtime),
+    }
+    yield from _family("build_info", [_Sample(1, build)])
 
 
-class _Only(NamedTuple):
+class _Collector(NamedTuple):
+    """Of one piece, since `generate_latest` prints all that it is given in one go."""
+
     piece: Metric
 
     def collect(self) -> list[Metric]:
         return [self.piece]
 
 
-class Exporter:
-    def __init__(self, node: Node, tally: Tally, history: History) -> None:
-        self._registry = CollectorRegistry()
-        self._registry.register(_Condition(node, history))
-        self._registry.register(_Pools(node))
-        self._registry.register(_Containers(node))
-        self._registry.register(_Counts(tally))
-        ProcessCollector(registry=self._registry)
-
-    async def render(self) -> bytes:
-        parts, previous = [], ""
-        async for piece in paced(self._registry.collect()):
-            text = generate_latest(_Only(piece))
-            # A family has its HELP and TYPE lines once.
-            parts.append(text.split(b"\n", 2)[2] if piece.name == previous else text)
-            previous = piece.name
-        return b"".join(parts)
+async def render_metrics(node: Node, counters: Counters, history: History) -> bytes:
+    books = node.books
+    pieces = chain(
+        _PROCESS.collect(),
+        _condition(node.vitals, history),
+        _pools(books),
+        _containers(await take_census(books), books.witness.now()),
+        _counts(counters),
+    )
+    parts, previous = [], ""
+    # With rests, since whoever reaches the port may ask.
+    async for piece in paced(pieces):
+        text = generate_latest(_Collector(piece))
+        # A family has its HELP and TYPE lines once.
+        parts.append(text.split(b"\n", 2)[2] if piece.name == previous else text)
+        previous = piece.name
+    return b"".join(parts)

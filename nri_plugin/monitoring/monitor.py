@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nri_plugin.allocation.events import Event, Kind
 from nri_plugin.monitoring.control import Control
+from nri_plugin.monitoring.counters import Counters
 from nri_plugin.monitoring.history import History
-from nri_plugin.monitoring.metrics import Exporter
-from nri_plugin.monitoring.tally import BUCKETS, Tally
+from nri_plugin.monitoring.metrics import render_metrics
 from nri_plugin.monitoring.web import Web
+from nri_plugin.node import Node
 from nri_plugin.pacing import paced
 from nri_plugin.wording import sentence
-
-if TYPE_CHECKING:
-    from nri_plugin.node import Node
 
 MAX_WAITING_EVENTS = 20_000
 """Far above the largest Synchronize. Beyond it the oldest are only counted."""
@@ -45,25 +42,20 @@ log = logging.getLogger(__name__)
 class Monitor:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._tally = Tally()
+        self._counters = Counters()
+        self.observe = self._counters.count_reply
         self._history = History(node.config.state_dir)
-        self._exporter = Exporter(node, self._tally, self._history)
         self._waiting: deque[Event] = deque(maxlen=MAX_WAITING_EVENTS)
         self._arrived = asyncio.Event()
         self._scraping = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
     def record(self, events: Sequence[Event]) -> None:
-        counts = self._tally.events
+        counts = self._counters.events
         for event in events:
             counts[event.kind, event.reason] += 1
         self._waiting.extend(events)
         self._arrived.set()
-
-    def observe(self, method: str, seconds: float) -> None:
-        timing = self._tally.timings[method]
-        timing.counts[bisect_left(BUCKETS, seconds)] += 1
-        timing.seconds += seconds
 
     async def start(self) -> None:
         node = self._node
@@ -95,7 +87,7 @@ class Monitor:
     async def _scrape(self) -> bytes:
         async with self._scraping:
             await self._digest()
-            return await self._exporter.render()
+            return await render_metrics(self._node, self._counters, self._history)
 
     async def _keep_digesting(self) -> None:
         while await self._arrived.wait():
@@ -106,7 +98,7 @@ class Monitor:
     async def _digest(self) -> None:
         # No rest: this has to keep up with the runtime, however fast that goes.
         async for event in paced(self._take_waiting(), rest=0):
-            self._tally.judge(event, self._node.books.rules.machine)
+            self._counters.count_alignment(event, self._node.books.rules.machine)
             if entry := self._history.add(event):
                 happened = sentence(entry.kind, entry.reason, entry.cpus, entry.message)
                 level = logging.WARNING if event.kind in _WARNINGS else logging.INFO

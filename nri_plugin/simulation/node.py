@@ -150,6 +150,3 @@ def _free_port() -> int:
     with socket.create_server((_LOOPBACK, 0)) as server:
         port: int = server.getsockname()[1]
         return port
-
-
-Node = SimulatedNode

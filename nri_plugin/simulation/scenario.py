@@ -1,73 +1,25 @@
-"""Manifests applied in order to a simulated node, and what came of them."""
+"""Manifests applied in order to a simulated node."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.workload import Qos
 from nri_plugin.config import load_config
 from nri_plugin.errors import UserError
 from nri_plugin.host.survey import survey
 from nri_plugin.manifests import ContainerManifest, PodManifest, Role
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
+from nri_plugin.simulation.outcome import Action, ContainerResult, Outcome, Standing, Step
 from nri_plugin.simulation.pod import Pod
-from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
+from nri_plugin.topology.cpuset import CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine
 
 # Failing open would pass off a busy workstation's delay as a placement.
 _PATIENCE_S = 60.0
-
-
-class Action(StrEnum):
-    START = "start"
-    RESIZE = "resize"
-    REPLACE = "replace"
-    DELETE = "delete"
-    RETRY = "retry"
-
-
-class Standing(StrEnum):
-    EXCLUSIVE = "exclusive"
-    SHARED = "shared"
-    REFUSED = "refused"
-    WAITING = "waiting"
-    """For an init container or a sidecar that is refused."""
-    NOT_ADMITTED = "not admitted"
-    FINISHED = "finished"
-
-
-@dataclass(frozen=True, slots=True)
-class ContainerResult:
-    pod: str
-    name: str
-    qos: Qos
-    millicpus: int
-    standing: Standing
-    cpus: CpuSet = EMPTY
-    mems: NodeSet = EMPTY
-    quota: int | None = None
-    problem: str = ""
-    """Why it does not run, or does not have the size that it asks for."""
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    action: Action
-    pod: str
-    containers: tuple[ContainerResult, ...]
-    """Just after the step, or just before a deletion."""
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    rules: Rules
-    steps: list[Step]
-    containers: list[ContainerResult]
-    shared: CpuSet
 
 
 def play(
@@ -81,8 +33,9 @@ def play(
         node.port.request_timeout = _PATIENCE_S
         node.daemon.start()
         scenario = _Scenario(node, rules, extended)
-        for manifest in manifests:
-            scenario.apply(manifest)
+        # The replicas of one document share their very containers.
+        for _, replicas in groupby(manifests, lambda manifest: id(manifest.containers)):
+            scenario.apply(replicas)
         # It finishes writing cgroups before it exits, so what is read next is final.
         if node.port.drops or not node.port.connected or node.daemon.stop():
             said = [*node.port.drops, *node.daemon.log.splitlines()[-20:]]
@@ -103,14 +56,26 @@ class _Scenario:
         self._capacity = {0: sum(rules.capacity.values(), extended)}
         self._used = NOTHING
 
-    def apply(self, manifest: PodManifest) -> None:
-        key, before = manifest.key, self.wanted.get(manifest.key)
-        if manifest == before:
-            return
+    def apply(self, replicas: Iterable[PodManifest]) -> None:
+        may_have_made_room = False
+        for manifest in replicas:
+            if manifest != (before := self.wanted.get(manifest.key)):
+                self._change(before, manifest)
+                may_have_made_room |= before is not None
+        if may_have_made_room:
+            self._retry()
+
+    def results(self, key: str) -> Iterator[ContainerResult]:
+        if manifest := self.wanted.get(key):
+            for container in manifest.containers:
+                yield self._result(manifest, container)
+
+    def _change(self, before: PodManifest | None, manifest: PodManifest) -> None:
+        key = manifest.key
         if manifest.deleted:
             self._record(Action.DELETE, key)
             self._delete(key)
-        elif key in self._pods and _fixed_part(manifest) == _fixed_part(self.wanted[key]):
+        elif before and key in self._pods and _fixed_part(manifest) == _fixed_part(before):
             self.wanted[key] = manifest
             self._resize(key)
             self._record(Action.RESIZE, key)
@@ -118,13 +83,6 @@ class _Scenario:
             self._delete(key)
             self._start(manifest)
             self._record(Action.REPLACE if before else Action.START, key)
-        if before:
-            self._retry()
-
-    def results(self, key: str) -> Iterator[ContainerResult]:
-        if manifest := self.wanted.get(key):
-            for container in manifest.containers:
-                yield self._result(manifest, container)
 
     def _start(self, manifest: PodManifest) -> None:
         self.wanted[manifest.key] = manifest
@@ -145,7 +103,7 @@ class _Scenario:
             pod.delete()
 
     def _retry(self) -> None:
-        """kubelet keeps trying what was refused, and something may have made room."""
+        """kubelet keeps trying what was refused."""
         for key, pod in self._pods.items():
             refused, unfit = set(pod.refusals), key in self._unfit
             if refused or unfit:

@@ -28,6 +28,28 @@ def test_an_exclusive_container_has_reasons_and_a_history(node):
     assert "no container default/never/app" in failure(node, "explain", "default/never/app")
 
 
+def test_first_reasons_outlast_a_restart_but_not_the_pod(node):
+    def first_why():
+        return ask(node.run_dir, "explain", subject="default/db/app")["first_why"]
+
+    db = node.run(make_pod("db", 2))
+    db.resize(cpus=4)
+    reasons = first_why()
+    db.restart()
+    assert first_why() == reasons != []
+    db.delete()
+    assert node.run(make_pod("db", 0.5)).resize(cpus=6)
+    assert first_why() == []
+
+
+def test_a_daemon_that_stands_by_does_not_deny_that_a_container_runs(make_node):
+    node = make_node(start=False)
+    (node.host.root / "var/lib/kubelet/cpu_manager_state").write_text('{"policyName":"static"}')
+    node.daemon.start()
+    node.run(make_pod("db", 2))
+    assert "standing by" in failure(node, "explain", "default/db/app")
+
+
 def test_a_shared_container_is_told_what_keeps_it_there(node):
     for pod, words in [
         (make_pod("a", 2, Qos.BURSTABLE), "Burstable, not Guaranteed"),

@@ -36,7 +36,9 @@ PODS = [
         init=[container("setup", 8), container("proxy", 2, restartPolicy="Always")],
     ),
     pod("near", container("app", 4), wishes={"near": "eth1"}),
+    pod("near-too", container("app", 2), wishes={"near": "eth1"}),
     pod("lost", container("app", 4), wishes={"near": "eth9"}),
+    pod("lost-too", container("app", 2), wishes={"near": "eth9"}),
     pod("pages", container("app", 2, {"hugepages-1Gi": "2Gi"})),
     pod("stuck", container("app", 2), init=[container("setup", 500)]),
     pod("partly", container("big", 500), container("small", 2)),
@@ -122,6 +124,14 @@ def test_it_says_why_whole_cpus_would_run_shared(node):
     text = output(node, "plan", "-", stdin=json.dumps(pods))
     assert "default/lax/app: Its pod is Burstable, not Guaranteed." in text
     assert "default/half/app:" not in text
+
+
+def test_the_most_containers_fit_a_request_with_long_names_and_annotations(node):
+    wishes = {"topology-policy": "best-effort", "scale-down-delay": "5s", "exclusive": "required"}
+    template = pod("w" * 58, container("c" * 63, 1), wishes=wishes)
+    many = {**template, "kind": "Deployment", "spec": {"replicas": 2000, "template": template}}
+    states = [e["state"] for e in report(node, "plan", "-", stdin=json.dumps(many))["containers"]]
+    assert states == ["exclusive"] * 15 + ["refused"] * 1985
 
 
 def test_too_many_containers_are_refused(node):

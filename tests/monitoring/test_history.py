@@ -2,6 +2,7 @@ import asyncio
 import os
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -117,6 +118,33 @@ def test_a_garbled_file_is_set_aside(tmp_path, damage):
     run(tmp_path, [GOT])
     assert [each.kind for each in run(tmp_path).entries] == ["allocated"]
     assert garbled in [each.read_bytes() for each in tmp_path.glob("history.db.garbled-*")]
+
+
+def test_what_0_1_0_wrote_is_read_and_added_to(tmp_path):
+    with closing(sqlite3.connect(tmp_path / archive.FILE_NAME)) as database:
+        database.executescript(Path(__file__).with_name("history-format-1.sql").read_text())
+    refused, allocated, new = run(tmp_path, [GAVE]).entries
+    assert (refused.count, refused.last, refused.message) == (2, 105, "3 are free")
+    assert (allocated.cpus, allocated.why) == ("2-3", ("It fits one core.",))
+    assert run(tmp_path).entries == [refused, allocated, new]
+
+
+def test_pages_join_up_from_memory_to_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "IN_MEMORY", 5)
+    run(tmp_path, numbered(range(20)))
+
+    async def life():
+        kept, entries = History(tmp_path), []
+        for event in numbered(range(20, 28)):
+            kept.add(event)
+        while page := (
+            await kept.find(Query(older_than=entries[0].id if entries else 0, limit=3))
+        ).entries:
+            entries = page + entries
+        await kept.close()
+        return entries
+
+    assert subjects(asyncio.run(life())) == subjects(numbered(range(28)))
 
 
 def test_a_newer_format_is_left_untouched(tmp_path, caplog):

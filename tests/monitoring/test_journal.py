@@ -9,7 +9,6 @@ from nri_plugin.monitoring import journal
 from nri_plugin.monitoring.journal import log_to_journal
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
-from nri_plugin.wording import sentence
 
 log = logging.getLogger("nri_plugin.example")
 
@@ -27,14 +26,15 @@ log = logging.getLogger("nri_plugin.example")
     ],
 )
 def test_in_the_journal(monkeypatch, capfd, level, message, line):
-    monkeypatch.setenv("JOURNAL_STREAM", "1:2")
+    stream = os.fstat(sys.stderr.fileno())
+    monkeypatch.setenv("JOURNAL_STREAM", f"{stream.st_dev}:{stream.st_ino}")
     with log_to_journal():
         log.log(level, "%s", message)
     assert capfd.readouterr().err == line
 
 
 def test_elsewhere_a_record_is_one_line_with_its_time(monkeypatch, capfd):
-    monkeypatch.delenv("JOURNAL_STREAM", raising=False)
+    monkeypatch.setenv("JOURNAL_STREAM", "1:2")  # As a desktop's terminal has it.
     with log_to_journal():
         log.error("failed", exc_info=ValueError("x" * 100_000 + "the end"))
     (line,) = capfd.readouterr().err.splitlines()
@@ -58,18 +58,6 @@ def test_a_stuck_reader_costs_lines_and_is_told_how_many(monkeypatch):
             kept += not confession
     assert dropped
     assert kept + dropped == total
-
-
-@pytest.mark.parametrize(
-    ("event", "words"),
-    [
-        (("grown", "Resized", "2-5", "was on 2-3"), "grown to CPUs 2-5 (Resized): was on 2-3"),
-        (("shrunk", "Resized", "", ""), "shrunk to the shared pool (Resized)"),
-        (("resize_refused", "MustKeep", "", "{}"), "resize refused (MustKeep): {}"),
-    ],
-)
-def test_an_event_reads_as_a_sentence(event, words):
-    assert sentence(*event) == words
 
 
 def test_a_repeated_refusal_is_logged_once(node):

@@ -2,8 +2,8 @@ import re
 
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.workload import Qos
+from nri_plugin.monitoring.counters import REASONS
 from nri_plugin.monitoring.metrics import HELP, PREFIX
-from nri_plugin.monitoring.tally import REASONS
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, REPOSITORY, samples, series

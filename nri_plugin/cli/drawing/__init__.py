@@ -1,9 +1,13 @@
-"""The console and the table of every command that draws. Importing rich is slow."""
+"""The commands' pictures, and the console and table that they share.
+
+rich is slow to import, so a command imports this package only once it has something to draw.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -20,16 +24,18 @@ def columns(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Te
 
     A very long cell pushes the rest of its own row aside.
     """
-    cells = [[Text(each, "bold") for each in headings]]
-    cells += ([Text.assemble(each) for each in row] for row in rows)
+    cells = [[Text(each, "bold") for each in headings], *rows]
     widths = [
-        max(each.cell_len for each in column if each.cell_len <= _WIDEST_COLUMN)
+        max(width for each in column if (width := cell_len(str(each))) <= _WIDEST_COLUMN)
         for column in zip(*cells, strict=True)
     ]
-    lines = []
+    parts: list[str | Text] = []
     for row in cells:
+        gap = ""
         for cell, width in zip(row, widths, strict=True):
-            cell.pad_right(max(width - cell.cell_len, 0))
-        lines.append(Text("  ").join(row))
-        lines[-1].rstrip()
-    return Text("\n").join(lines)
+            if cell:
+                parts += gap, cell
+                gap = ""
+            gap += " " * (max(width - cell_len(str(cell)), 0) + 2)
+        parts.append("\n")
+    return Text.assemble(*parts[:-1])

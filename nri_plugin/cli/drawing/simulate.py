@@ -1,10 +1,9 @@
-"""Showing what came of a simulation."""
+"""What `simulate` draws."""
 
 from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rich.text import Text
 
@@ -12,47 +11,13 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.cli.drawing import columns, plain_console
 from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
 from nri_plugin.monitoring.alignment import alignment
-from nri_plugin.simulation.scenario import Action, ContainerResult, Outcome, Standing, Step
+from nri_plugin.simulation.outcome import Action, ContainerResult, Outcome, Standing, Step
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
 from nri_plugin.wording import cpu_request, printable
 
 _SPAN_HEADINGS = {"numa_node": "Nodes", "l3": "L3s", "core": "Cores"}
 _RESULT_WIDTH = 56
-
-
-def as_json(name: str, outcome: Outcome) -> dict[str, Any]:
-    rules = outcome.rules
-
-    def container(result: ContainerResult) -> dict[str, Any]:
-        _, l3s, cores = _span(rules.machine, result.cpus)
-        return {
-            "pod": result.pod,
-            "container": result.name,
-            "qos": result.qos,
-            "millicpus": result.millicpus,
-            "state": result.standing,
-            "cpus": str(result.cpus),
-            "mems": str(result.mems),
-            "numa_nodes": str(rules.machine.nodes_of(result.cpus)),
-            "l3s": l3s,
-            "cores": cores,
-            "quota": result.quota,
-            "problem": result.problem,
-        }
-
-    return {
-        "machine": name,
-        "placement": rules.policy.strategy,
-        "reserved": str(rules.reserved),
-        "isolated": str(rules.isolated),
-        "shared": str(outcome.shared),
-        "containers": list(map(container, outcome.containers)),
-        "steps": [
-            {"action": s.action, "pod": s.pod, "containers": list(map(container, s.containers))}
-            for s in outcome.steps
-        ],
-    }
 
 
 def draw(name: str, outcomes: Sequence[Outcome]) -> None:

@@ -1,15 +1,17 @@
-"""The picture that `status` draws."""
+"""What `status` draws."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from nri_plugin.cli.asking import Answer
-from nri_plugin.cli.drawing import columns
+from nri_plugin.cli.drawing import columns, plain_console
 from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
+from nri_plugin.errors import UserError
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Cpu, Machine
 from nri_plugin.wording import counted, cpu_request, duration, free_blocks, printable
@@ -21,6 +23,33 @@ _TROUBLES = {
     "store_failing": "The state store cannot be written; see the journal.",
     "history_failing": "The event history cannot be written; see the journal.",
 }
+
+
+def draw(answers: Iterable[Answer | UserError], watch: bool) -> None:
+    console = plain_console()
+    pictures = (
+        str(answer) if isinstance(answer, UserError) else overview(answer, console.width)
+        for answer in answers
+    )
+    if watch and console.is_terminal and not console.is_dumb_terminal:
+        from rich.live import Live
+
+        live = Live(console=console, auto_refresh=False, screen=True)
+        # Not `with`, which would leave the terminal as it is if Ctrl-C came during the first draw.
+        try:
+            live.start()
+            for picture in pictures:
+                live.update(picture, refresh=True)
+        finally:
+            live.stop()
+        return
+    before = ""
+    for picture in pictures:
+        with console.capture() as capture:
+            console.print(picture)
+        if before != (text := capture.get()):
+            click.echo(f"\n{text}" if before else text, nl=False, color=True)
+        before = text
 
 
 def overview(status: Answer, width: int) -> Group:

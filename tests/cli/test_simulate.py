@@ -1,19 +1,11 @@
 """`nri-cpuset simulate`, with the real daemon."""
 
 import json
-import shlex
 import subprocess
-import sys
-from pathlib import Path
-from xml.etree import ElementTree
 
-import pytest
 import yaml
 
-from nri_plugin.errors import UserError
-from nri_plugin.host.machine_file import load_machine
-from nri_plugin.simulation.equipment import equip
-from nri_plugin.simulation.node import COMMAND, simulated_node
+from nri_plugin.simulation.node import COMMAND
 from nri_plugin.topology.cpuset import CpuSet
 
 cpus = CpuSet.parse
@@ -139,41 +131,16 @@ def test_comparing_placements():
     assert spans == {"aligned": [1, 1], "kubelet": [1, 2]}
 
 
-@pytest.mark.parametrize(
-    ("item", "message"),
-    [
-        ("nvidia.com/gpu", "expected NAME=AMOUNT"),
-        ("cpu=4", "only memory, huge pages and extended"),
-        ("nvidia.com/gpu=1@0", "has no NUMA node"),
-        ("hugepages-1Gi=4", "the amount is in bytes"),
-        ("hugepages-1Gi=4Gi@2", "NUMA nodes are 0-1"),
-        ("hugepages-1Gi=1Ti", "less than its huge pages take"),
-    ],
-)
-def test_bad_equipment_is_explained(item, message):
-    with pytest.raises(UserError, match=message):
-        equip(load_machine("small-2s-12"), [item])
+def test_refusals_are_tried_again_once_a_whole_workload_has_changed():
+    def scaled(replicas):
+        spec = {"replicas": replicas, "template": pod("", 3)}
+        return {"kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}
 
-
-def test_a_daemon_that_cannot_start_says_why():
-    with (
-        pytest.raises(UserError, match="reservedSystemCPUs names 99"),
-        simulated_node("small-2s-12", {"reservedSystemCPUs": "99"}),
-    ):
-        pass
-
-
-def test_the_benchmarks_drive_a_plugin_by_its_command_line(tmp_path):
-    plugin = shlex.join([*COMMAND, "run", "--config", "{config}"])
-    arguments = ["life", "--rounds", "10", "--plugin", plugin, "--svg", tmp_path / "chart.svg"]
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *arguments],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "CreateContainer" in done.stdout
-    assert "move of the pool" in "".join(
-        ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
-    )
+    found = report(*SMALL, pods=[scaled(4), pod("db", 4), scaled(1)])
+    # web-3 is refused, and does not start for a moment on the CPUs of web-1.
+    assert story(found)[5:] == [
+        ("delete", "web-1", "exclusive"),
+        ("delete", "web-2", "exclusive"),
+        ("delete", "web-3", "refused"),
+        ("retry", "db", "exclusive"),
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 
 from nri_plugin.allocation.events import Cause, Event, Kind
@@ -39,7 +40,7 @@ REASONS = {
 """These start at 0, since `increase` cannot see the first step of a series that is new."""
 
 
-class Timing:
+class Histogram:
     __slots__ = ("counts", "seconds")
 
     def __init__(self) -> None:
@@ -48,15 +49,20 @@ class Timing:
         self.seconds = 0.0
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.events: Counter[tuple[str, str]] = Counter(
             {(kind, reason): 0 for kind, reasons in REASONS.items() for reason in reasons}
         )
         self.alignments = {(each, aligned): 0 for each in BOUNDARIES for aligned in (True, False)}
-        self.timings = defaultdict(Timing, {method: Timing() for method in _METHODS})
+        self.durations = defaultdict(Histogram, {method: Histogram() for method in _METHODS})
 
-    def judge(self, event: Event, machine: Machine) -> None:
+    def count_reply(self, method: str, seconds: float) -> None:
+        histogram = self.durations[method]
+        histogram.counts[bisect_left(BUCKETS, seconds)] += 1
+        histogram.seconds += seconds
+
+    def count_alignment(self, event: Event, machine: Machine) -> None:
         if event.kind in _PLACED and event.cpus:
             for boundary, span in alignment(machine, event.cpus).items():
                 self.alignments[boundary, span.spans <= span.needs] += 1

@@ -1,3 +1,0 @@
-from nri_plugin.wording import counted, printable
-
-__all__ = ["counted", "printable"]

@@ -1,0 +1,21 @@
+import pytest
+
+from nri_plugin.errors import UserError
+from nri_plugin.host.machine_file import load_machine
+from nri_plugin.simulation.equipment import equip
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ("nvidia.com/gpu", "expected NAME=AMOUNT"),
+        ("cpu=4", "only memory, huge pages and extended"),
+        ("nvidia.com/gpu=1@0", "has no NUMA node"),
+        ("hugepages-1Gi=4", "the amount is in bytes"),
+        ("hugepages-1Gi=4Gi@2", "NUMA nodes are 0-1"),
+        ("hugepages-1Gi=1Ti", "less than its huge pages take"),
+    ],
+)
+def test_bad_equipment_is_explained(item, message):
+    with pytest.raises(UserError, match=message):
+        equip(load_machine("small-2s-12"), [item])
