@@ -99,10 +99,6 @@ def paths_from(content: Mapping[str, object], path: Path) -> Config:
     return config_from({k: v for k, v in content.items() if k.casefold() in wanted}, path)
 
 
-def parse_config(data: bytes, path: Path, host_root: Path = Path("/")) -> Config:
-    return config_from(read_mapping(data, str(path)), path, host_root)
-
-
 def config_from(content: Mapping[str, object], path: Path, host_root: Path = Path("/")) -> Config:
     """`path` names the file in errors, and relative paths start beside it."""
     settings: dict[str, Any] = {"hostRoot": host_root}

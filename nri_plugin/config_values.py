@@ -14,7 +14,7 @@ from typing import TypeVar
 from nri_plugin.errors import UserError, suggest
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.placement.quantity import parse_quantity
-from nri_plugin.placement.resources import MEMORY, Booking, Resources, hugepage_name
+from nri_plugin.placement.resources import HUGEPAGES, MEMORY, Booking, Resources, hugepage_name
 from nri_plugin.topology.cpuset import CpuSet
 
 _T = TypeVar("_T")
@@ -112,6 +112,14 @@ def amount(value: object) -> Fraction:
     return quantity
 
 
+def hugepages(name: str) -> str:
+    """The usual spelling of a resource such as `HugePages-2048Ki`."""
+    page_bytes = amount(name[len(HUGEPAGES) :])
+    if not page_bytes or page_bytes % 1024:
+        raise ValueError("a page size is written in binary units, such as 2Mi or 1Gi")
+    return hugepage_name(int(page_bytes))
+
+
 def pairs(value: object) -> list[tuple[object, object]]:
     """A map, or the `a=1,b=2` of kubelet's flags, or a list of either. A bare name is true."""
     if isinstance(value, dict):
@@ -172,8 +180,8 @@ def _memory_limits(limits: Mapping[str, object]) -> dict[str, int]:
     result = {}
     for key, value in limits.items():
         with within(repr(key[:80])):
-            if size := re.fullmatch("hugepages-(.+)", key.strip(), re.IGNORECASE):
-                name = hugepage_name(int(amount(size[1])))
+            if key.casefold().startswith(HUGEPAGES):
+                name = hugepages(key)
             else:
                 name = one_of(key, (MEMORY, "hugepages-2Mi", "hugepages-1Gi"), "resource")
             if name in result:

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nri_plugin import config, config_values, yamlfile
-from nri_plugin.config import KEYS, Config, HostIsolation, config_from, load_config, parse_config
+from nri_plugin.config import KEYS, Config, HostIsolation, config_from, load_config
 from nri_plugin.errors import UserError
 from nri_plugin.placement.policy import CpuOption, Policy, Scope, Strategy, TopologyPolicy
 from nri_plugin.placement.resources import Resources
 from nri_plugin.topology.cpuset import EMPTY, LIMIT, CpuSet
+from tests.trees import parse_config
 
 FILE = Path("/etc/x/config.yaml")
 DOCS = Path(__file__).parent.parent / "docs"
@@ -123,6 +124,7 @@ def test_host_root_prefixes_kubelets_paths_but_not_our_own():
         ("reservedMemory: [1Gi]", "reservedMemory: expected lines of `key: value`"),
         ("reservedMemory: [{numaNode: 0, limits: 1Gi}]", "limits of node 0: expected lines"),
         ("reservedMemory: [{numaNode: 0, limits: {1: 1}}]", "unknown resource '1'"),
+        ("reservedMemory: [{numaNode: 0, limits: {hugepages-2M: 0}}]", "in binary units"),
         ("reservedMemory: [{limits: {}}]", "numaNode: the value is missing"),
         ("reservedMemory: [{numaNode: 0, limits: {memory: 1GB}}]", "unknown suffix 'GB'"),
         ("reservedMemory: [{numaNode: 0, limits: {memory: 512m}}]", "write Mi or M"),

@@ -1,7 +1,17 @@
 """Hand-made host trees."""
 
+from pathlib import Path
+
+from nri_plugin.config import config_from
+from nri_plugin.yamlfile import read_mapping
+
 CPU = "sys/devices/system/cpu"
 NODE = "sys/devices/system/node"
+
+
+def parse_config(data, path, host_root=Path("/")):
+    """As if `path` held these bytes."""
+    return config_from(read_mapping(data, str(path)), path, host_root)
 
 
 def write_tree(root, files):

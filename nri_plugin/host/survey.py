@@ -152,14 +152,10 @@ def require_cgroup_v2(config: Config) -> None:
         )
 
 
-class _Checkpoint(msgspec.Struct, rename="camel"):
-    policy_name: str
-
-
 def kubelet_is_static(config: Config) -> bool:
     """Whether kubelet's own CPU manager is pinning containers."""
     try:
         data = (config.kubelet_root / "cpu_manager_state").read_bytes()
-        return msgspec.json.decode(data, type=_Checkpoint).policy_name == "static"
+        return msgspec.json.decode(data, type=dict[str, object]).get("policyName") == "static"
     except (OSError, ValueError, msgspec.DecodeError):
         return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -36,13 +36,12 @@ class _Identity(NamedTuple):
     name: str
 
 
-def read_pods(sources: Iterable[str | Path]) -> list[PodManifest]:
+def read_pods(sources: Sequence[str | Path]) -> list[PodManifest]:
     """The pods of these files (`-` is standard input), in order. A pod may appear again.
 
     Replicas are named `NAME-0`, `NAME-1` and so on. When a workload appears again with fewer, the
     rest follow it as `deleted`.
     """
-    sources = list(sources)
     objects = [(_identity(o), o) for source in sources for o in _objects(source) if _has_pods(o)]
     present = {identity for identity, _ in objects}
     latest: dict[_Identity, list[PodManifest]] = {}

@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from nri_plugin import config_values as values
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role
-from nri_plugin.placement.quantity import parse_quantity
-from nri_plugin.placement.resources import CPU, HUGEPAGES, MEMORY, Resources, hugepage_name
+from nri_plugin.placement.resources import CPU, HUGEPAGES, MEMORY, Resources
 
 MAX_CONTAINERS = 200
 MAX_ANNOTATION_BYTES = 256 << 10
@@ -63,16 +63,11 @@ def read_amount(name: str, quantity: str) -> tuple[str, int]:
     if folded in (CPU, MEMORY, _STORAGE):
         name = folded
     elif folded.startswith(HUGEPAGES):
-        page_bytes = math.ceil(parse_quantity(name[len(HUGEPAGES) :]))
-        if page_bytes <= 0 or page_bytes % 1024:
-            raise ValueError("a page size is written in binary units, such as 2Mi or 1Gi")
-        name = hugepage_name(page_bytes)
+        name = values.hugepages(name)
     elif not _EXTENDED.fullmatch(name):
         known = (CPU, MEMORY, _STORAGE, "hugepages-2Mi", "hugepages-1Gi", "nvidia.com/gpu")
         raise ValueError(f"there is no such resource{suggest(name, known)}")
-    amount = parse_quantity(quantity)
-    if amount < 0:
-        raise ValueError(f"{quantity!r} is negative")
+    amount = values.amount(quantity)
     if "/" in name and amount.denominator != 1:
         raise ValueError(f"{quantity!r} is not a whole number")
     return name, math.ceil(amount * 1000 if name == CPU else amount)

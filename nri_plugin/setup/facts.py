@@ -8,15 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.config import (
-    DEFAULT_PATH,
-    KEYS,
-    MAX_BYTES,
-    Config,
-    parse_config,
-    paths_from,
-    read_settings,
-)
+from nri_plugin.config import DEFAULT_PATH, KEYS, Config, config_from, paths_from, read_settings
 from nri_plugin.config_values import in_file, keyed
 from nri_plugin.errors import UserError
 from nri_plugin.host.survey import survey
@@ -27,8 +19,8 @@ from nri_plugin.setup.discovery.files import HostFiles
 from nri_plugin.setup.discovery.kubelet import Kubelet, find_kubelet
 from nri_plugin.setup.discovery.programs import flag_value
 from nri_plugin.setup.discovery.systemd import command_line
-from nri_plugin.setup.first_config import carried_over, config_text
-from nri_plugin.userfile import is_absent, read_bounded
+from nri_plugin.setup.first_config import carried_over
+from nri_plugin.userfile import is_absent
 
 UNIT = "nri-cpuset.service"
 UNIT_FILE = f"/etc/systemd/system/{UNIT}"
@@ -59,23 +51,23 @@ class NodeFacts:
         return self.host.path(named or str(DEFAULT_PATH))
 
     @cached_property
-    def first_config(self) -> str:
+    def first_settings(self) -> dict[str, Any]:
         """For a node that has none: kubelet's settings, under those of a config to copy in."""
         machine = read_machine(self.host.root)
         lowest = (machine.online - machine.isolated or machine.online).lowest
         with in_file(self.config_path):
             own = keyed(self._content.items(), KEYS)
             own.pop("hostRoot", None)
-            return config_text(carried_over(self.kubelet, lowest) | own)
+            return carried_over(self.kubelet, lowest) | own
 
     @cached_property
     def config(self) -> Config:
         """The config that the daemon has, or would have after `install`."""
         if self.needs_config:
-            data = self.first_config.encode()
+            settings = self.first_settings
         else:
-            data = b"" if is_absent(self.config_path) else read_bounded(self.config_path, MAX_BYTES)
-        return parse_config(data, self.config_path, self.host.root)
+            settings = {} if is_absent(self.config_path) else read_settings(self.config_path)
+        return config_from(settings, self.config_path, self.host.root)
 
     @cached_property
     def rules(self) -> Rules:

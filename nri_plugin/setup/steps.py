@@ -18,7 +18,7 @@ from nri_plugin.host.release import release_all
 from nri_plugin.monitoring.client import ask
 from nri_plugin.setup.discovery.systemd import command_line
 from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
-from nri_plugin.setup.first_config import HEADER
+from nri_plugin.setup.first_config import HEADER, config_text
 from nri_plugin.setup.service_unit import Installation
 
 LINK = "/usr/local/bin/nri-cpuset"
@@ -52,7 +52,7 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
             "this node does not run systemd; have its init system start `nri-cpuset run`"
         )
     if node.needs_config:
-        yield _write(node.config_path, node.first_config)
+        yield _write(node.config_path, config_text(node.first_settings))
     if host.text(UNIT_FILE) != unit:
         yield _write(host.path(UNIT_FILE), unit)
 

@@ -10,7 +10,6 @@ from google.protobuf.message import DecodeError
 from nri_plugin.allocation.annotations import MAX_DELAY_S, read_wishes
 from nri_plugin.allocation.layout import container_cgroup, pod_cgroup, qos_cgroups, root_of
 from nri_plugin.allocation.workload import Phase
-from nri_plugin.config import parse_config
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
 from nri_plugin.nri import framing, messages
@@ -19,6 +18,7 @@ from nri_plugin.placement.request import Refusal
 from nri_plugin.protos import nri_pb2
 from nri_plugin.topology.cpuset import LIMIT, CpuSet
 from tests.allocation.world import rules
+from tests.trees import parse_config
 
 RULES = rules()
 

@@ -1,10 +1,9 @@
 import pytest
 
-from nri_plugin.config import parse_config
 from nri_plugin.errors import UserError
 from nri_plugin.host.survey import kubelet_is_static, require_cgroup_v2, survey
 from nri_plugin.placement.resources import Resources
-from tests.trees import CPU, NODE, eight_cpus, write_tree
+from tests.trees import CPU, NODE, eight_cpus, parse_config, write_tree
 
 KUBELET = "var/lib/kubelet/config.yaml"
 STRICT = "cpuManagerPolicyOptions: [strict-cpu-reservation]\n"

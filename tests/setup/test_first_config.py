@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin.config import parse_config
 from tests.setup.support import CONFIG, KUBELET
+from tests.trees import parse_config
 
 STATIC = """
 reservedSystemCPUs: "0,4"
