@@ -38,7 +38,9 @@ def test_first_reasons_outlast_a_restart_but_not_the_pod(node):
     db.restart()
     assert first_why() == reasons != []
     db.delete()
-    assert node.run(make_pod("db", 0.5)).resize(cpus=6)
+    namesake = node.run(make_pod("db", 0.5))
+    assert namesake.resize(cpus=2)
+    assert namesake.resize(cpus=4)
     assert first_why() == []
 
 
