@@ -6,11 +6,12 @@ It uses the running guest, or boots one, and discards it at the end. The figures
 emulator, so only their ratios mean anything.
 """
 
+import math
 import re
 import sys
-import time
 from statistics import median
 
+from nri_plugin.monitoring.counters import BUCKETS
 from tests.lab import product
 from tests.lab.guest import eventually, is_running, lab
 from tests.lab.node import FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
@@ -18,6 +19,7 @@ from tests.lab.pods import IDLE, SPIN, container, manifest
 
 STARTS = 5
 REPLIES = ("CreateContainer", "StartContainer")
+_REPLIES_WITHIN = "request_duration_seconds_bucket"
 
 
 def shared_pods(numbers):
@@ -94,19 +96,22 @@ def with_updates_in_replies(node):
 
 def with_every_cpu_busy(node):
     with node.tidily():
-        report_service(node)
-        connections, before = node.metric("connections_total"), reply_seconds(node)
+        node.neighbours()
         spin = f"for i in $(seq 16); do ({SPIN}) & done; trap exit TERM; wait"
         node.run(manifest("spinners", app=container("app", requests={"cpu": "8"}, then=spin)))
-        started = time.monotonic()
+        node.sh("systemctl restart nri-cpuset")  # So that its figures are of this time alone.
+        node.connected()
         pods = [node.run(manifest(f"busy-{n}", 1))[0] for n in range(3)]
-        print(
-            f"every CPU busy: 3 pods in {time.monotonic() - started:.0f} s, "
-            f"{sum(len(pod.first_cpus()) == 1 for pod in pods)} pinned from the start, "
-            f"{node.metric('connections_total') - connections:.0f} reconnections; "
-            f"our two replies {(reply_seconds(node) - before) / 4 * 1000:.0f} ms a pod"
+        replies = node.metric("request_duration_seconds_count")
+        slowest = next(
+            (x for x in BUCKETS if node.metric(_REPLIES_WITHIN, le=str(x)) >= replies), math.inf
         )
-        print(node.sh("journalctl --unit=nri-cpuset --output=cat | grep disconnected || true"))
+        print(
+            f"every CPU busy: {sum(len(pod.first_cpus()) == 1 for pod in pods)} of 3 pods pinned "
+            f"from the start, {node.metric('connections_total') - 1:.0f} reconnections; "
+            f"our two replies {reply_seconds(node) / 3 * 1000:.0f} ms a pod; "
+            f"all {replies:.0f} replies within {slowest} s"
+        )
         report_service(node)
 
 

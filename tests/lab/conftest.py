@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from tests.lab import product
 from tests.lab.guest import STATE, has_panicked, is_running, lab
@@ -10,7 +9,6 @@ from tests.lab.node import Node
 SUITES = ("forky", "trixie")
 # Those that restart the most come last, and the reboot leaves isolcpus behind.
 ORDER = ("pinning", "resize", "policies", "devices", "faults", "partitions", "setup", "boot")
-_TRIES = 3
 _HERE = Path(__file__).parent
 
 
@@ -44,29 +42,15 @@ def pytest_collection_modifyitems(config, items):
             items += [item for item in ours if item.callspec.params["suite"] == suite]
 
 
-def pytest_runtest_protocol(item, nextitem):
-    """The emulator can crash the guest's kernel. Only then is a test run again, on a new guest."""
-    if item.path.parent != _HERE:
-        return None
-    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    for _ in range(_TRIES):
-        reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        if not (any(report.failed for report in reports) and has_panicked()):
-            break
-        console = (STATE / "console.log").read_text(errors="replace")
-        print(f"\nThe guest's kernel crashed in {item.name}:\n{console[-3000:]}")
-    for report in reports:
-        item.ihook.pytest_runtest_logreport(report=report)
-    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-    return True
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed and is_running():
         journal = Node().attempt("journalctl --no-pager --unit=nri-cpuset --lines=40").stdout
         report.sections.append(("the daemon's journal", journal))
+    if report.failed and has_panicked():
+        console = (STATE / "console.log").read_text(errors="replace")
+        report.sections.append(("the guest's kernel panicked", console[-3000:]))
     return report
 
 
