@@ -1,13 +1,14 @@
 """`python -m benchmarks`."""
 
 import compileall
-from pathlib import Path
+from collections.abc import Iterator
+from typing import TextIO
 
 import click
 
 import nri_plugin
 from benchmarks import admission, latency, placement, resources, starting
-from benchmarks.results import HEADING, chart
+from benchmarks.results import HEADING, Row, chart
 from benchmarks.rig import Options
 from nri_plugin.errors import UserError
 
@@ -38,14 +39,14 @@ _AT_LEAST_ONE = click.IntRange(1)
 @click.option("--rounds", type=_AT_LEAST_ONE, default=Options.rounds, help="Pods to time.")
 @click.option("--events", type=_AT_LEAST_ONE, default=Options.events, help="For memory growth.")
 @click.option("--seconds", type=_AT_LEAST_ONE, default=Options.seconds, help="For timed runs.")
-@click.option("--svg", type=click.Path(dir_okay=False, path_type=Path), help="Write a chart here.")
+@click.option("--svg", type=click.File("w"), help="Write a chart here.")
 def main(
     sections: tuple[str, ...],
     plugin: str | None,
     rounds: int,
     events: int,
     seconds: int,
-    svg: Path | None,
+    svg: TextIO | None,
 ) -> None:
     """Measure the real daemon through its socket, and print each figure beside its target.
 
@@ -63,21 +64,28 @@ def main(
             raise click.UsageError(f"{unfit[0]} cannot measure another plugin")
     # An installed package has bytecode. Compiling at each start costs time and memory.
     compileall.compile_dir(nri_plugin.__path__[0], quiet=2)
-    options, rows = Options(plugin, rounds, events, seconds), []
-    try:
-        for name in sections or [s for s in SECTIONS if not (plugin and s in OURS_ONLY)]:
-            if name in IN_PROCESS:
-                IN_PROCESS[name]()
-            else:
-                click.echo(f"{name}: {THROUGH_THE_SOCKET[name].__doc__}\n{HEADING}")
-                for row in THROUGH_THE_SOCKET[name](options):
-                    click.echo(row)
-                    rows.append(row)
-            click.echo()
-        if svg:
-            svg.write_text(chart(rows))
-    except (UserError, OSError) as error:
-        raise click.ClickException(str(error)) from error
+    options, rows, failed = Options(plugin, rounds, events, seconds), [], []
+    for name in sections or [s for s in SECTIONS if not (plugin and s in OURS_ONLY)]:
+        try:
+            rows += _run(name, options)
+        except (UserError, OSError) as error:
+            click.echo(f"{name} failed: {error}", err=True)
+            failed.append(name)
+        click.echo()
+    if svg:
+        svg.write(chart(rows))
+    if failed:
+        raise click.ClickException(f"could not measure: {', '.join(failed)}")
+
+
+def _run(section: str, options: Options) -> Iterator[Row]:
+    if section in IN_PROCESS:
+        IN_PROCESS[section]()
+        return
+    click.echo(f"{section}: {THROUGH_THE_SOCKET[section].__doc__}\n{HEADING}")
+    for row in THROUGH_THE_SOCKET[section](options):
+        click.echo(row)
+        yield row
 
 
 if __name__ == "__main__":
