@@ -2,13 +2,15 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 from nri_plugin.host.machine_file import load_machine
+from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.pipeline import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy
 from nri_plugin.placement.request import Holding, Refusal, Request, Room
-from nri_plugin.placement.subsets import fewest
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
 
@@ -21,10 +23,11 @@ TARGETS = {
 """The most placements, in percent, that may be wider than their size needs in STANDARD."""
 
 ARRIVALS = 2000
-SEEDS = 5
+SEEDS = range(5)
 RESERVED = CpuSet.of([0])
 ALIGNED = Policy()
 KUBELET_AT_BEST = Policy(frozenset({CpuOption.ALIGN_L3}), strategy=Strategy.KUBELET)
+ELASTIC = 0.25
 
 
 @dataclass(frozen=True)
@@ -42,27 +45,39 @@ class Workload:
 class Pod:
     grants: tuple[CpuSet, ...]
     elastic: bool
-    resized: bool = False
 
 
 STANDARD = Workload("standard")
-OTHERS = (
+WORKLOADS = (
+    STANDARD,
     Workload("95% load", load=0.95),
     Workload("small pods", sizes=(1, 1, 1, 2, 2, 3, 4)),
     Workload("large pods", sizes=(2, 4, 8, 8, 16, 16, 24, 32)),
-    Workload("resizes", elastic=0.25),
-    Workload("no headroom", elastic=0.25, headroom=False),
 )
+
+
+def tight_fit_exists(layout: Layout, free: int, count: int) -> bool:
+    """A search of every place, which owes nothing to the one that placement makes."""
+    for nodes in combinations(layout.nodes.ids, layout.nodes.needed(count)):
+        there = sum(nodes) & free
+        parts = [l3 & there for l3 in layout.l3s.ids if l3 & there]
+        for l3s in combinations(parts, min(layout.l3s.needed(count), len(parts))):
+            if (cpus := sum(l3s)).bit_count() >= count:
+                threads = sorted((core & cpus).bit_count() for core in layout.cores.touching(cpus))
+                if sum(threads[-layout.cores.needed(count) :]) >= count:
+                    return True
+    return False
 
 
 class Churn:
     """Pods arrive, and random ones leave to keep the load."""
 
     def __init__(self, machine: Machine, policy: Policy, workload: Workload, seed: int) -> None:
-        self.machine, self.policy, self.workload = machine, policy, workload
-        self.placer = Placer(machine)
+        self.policy, self.workload = policy, workload
+        self.placer, self.layout = Placer(machine), Layout(machine)
         self.random = random.Random(seed)
         self.free = machine.online - RESERVED
+        self.resized = EMPTY
         self.slack = len(self.free) * (1 - workload.load)
         self.pods: list[Pod] = []
         self.counts: Counter[str] = Counter()
@@ -80,80 +95,89 @@ class Churn:
     def _room_for(self, count: int) -> Room:
         while self.pods and len(self.free) - count < self.slack:
             self.free |= CpuSet.union(self.pods.pop(self.random.randrange(len(self.pods))).grants)
-        resized = CpuSet.union(grant for pod in self.pods if pod.resized for grant in pod.grants)
-        return Room(self.free, RESERVED, EMPTY, self.free | RESERVED, resized=resized)
+        self.resized -= self.free
+        told = self.resized if self.workload.headroom else EMPTY
+        return Room(self.free, RESERVED, EMPTY, self.free | RESERVED, resized=told)
 
     def _arrive(self) -> None:
-        count = self.random.choice(self.workload.sizes)
+        layout, count = self.layout, self.random.choice(self.workload.sizes)
         cpus = self.placer.place(Request(count), self._room_for(count), self.policy).cpus
+        levels = (layout.nodes, layout.l3s, layout.cores)
+        if any(len(level.touching(cpus.mask)) > level.needed(count) for level in levels):
+            self.counts["wide"] += 1
+            self.counts["forced"] += not tight_fit_exists(layout, self.free.mask, count)
+        self.counts["placed"] += 1
         self.pods.append(Pod((cpus,), self.random.random() < self.workload.elastic))
         self.free -= cpus
-        self.counts["placed"] += 1
-        self.counts["wide"] += any(
-            self._spanned(level, cpus) > self._needed(level, count)
-            for level in ("numa", "l3", "core")
-        )
 
     def _resize(self, pod: Pod) -> None:
-        self.pods.remove(pod)
         held = CpuSet.union(pod.grants)
         count = self.random.choice(self.workload.sizes)
+        self.pods.remove(pod)  # It must not be the one that leaves to make the room.
         room = self._room_for(count - len(held))
+        self.pods.append(pod)
         cpus = self.placer.resize(Request(count), room, self.policy, Holding(pod.grants)).cpus
-        grants = (*(grant & cpus for grant in pod.grants), cpus - held)
-        self.pods.append(Pod(tuple(filter(None, grants)), True, self.workload.headroom))
-        self.free = (self.free | held) - cpus
         if count > len(held):
             self.counts["grown"] += 1
-            for level in ("numa", "l3"):
-                allowed = max(self._spanned(level, held), self._needed(level, count))
-                self.counts[f"left {level}"] += self._spanned(level, cpus) > allowed
-
-    def _spanned(self, level: str, cpus: CpuSet) -> int:
-        return len({getattr(self.machine.cpus[cpu], level) for cpu in cpus})
-
-    def _needed(self, level: str, count: int) -> int:
-        if level == "core":
-            return -(-count // self.machine.threads_per_core)
-        groups = self.machine.nodes if level == "numa" else self.machine.l3s
-        return fewest(map(len, groups.values()), count)
+            for name, level in (("L3", self.layout.l3s), ("node", self.layout.nodes)):
+                allowed = max(len(level.touching(held.mask)), level.needed(count))
+                if len(level.touching(cpus.mask)) > allowed:
+                    self.counts[f"left {name}"] += 1
+                    self.counts[f"left {name} at first"] += not held & self.resized
+        pod.grants = tuple(filter(None, (*(grant & cpus for grant in pod.grants), cpus - held)))
+        self.free = (self.free | held) - cpus
+        if cpus != held:
+            self.resized |= cpus
 
 
-def measure(name: str, policy: Policy, workload: Workload, seeds: int = SEEDS) -> Counter[str]:
+def measure(
+    name: str, policy: Policy, workload: Workload, seeds: Iterable[int] = SEEDS
+) -> Counter[str]:
     machine = load_machine(name)
-    return sum((Churn(machine, policy, workload, seed).run() for seed in range(seeds)), Counter())
+    return sum((Churn(machine, policy, workload, seed).run() for seed in seeds), Counter())
 
 
-def percent(counts: Counter[str], part: str, whole: str = "placed") -> str:
-    return f"{100 * counts[part] / counts[whole]:.2f}" if counts[whole] else "-"
+def percent(counts: Counter[str], part: str, whole: str = "placed") -> float:
+    return 100 * counts[part] / counts[whole]
+
+
+def _row(workload: str, machine: str, *cells: object) -> None:
+    shown = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"{workload:<12}{machine:<20}" + "".join(f"{cell:>10}" for cell in shown))
+
+
+def arrivals() -> None:
+    print("New pods wider than their size needs (%); forced: the free CPUs had no tight fit")
+    _row("workload", "machine", "target", "aligned", "forced", "kubelet", "forced", "refused")
+    for workload in WORKLOADS:
+        for name, target in TARGETS.items():
+            ours, theirs = (measure(name, rules, workload) for rules in (ALIGNED, KUBELET_AT_BEST))
+            cells = [percent(each, part) for each in (ours, theirs) for part in ("wide", "forced")]
+            goal = target if workload is STANDARD else "-"
+            _row(workload.name, name, goal, *cells, ours["refused"])
+
+
+def resizes() -> None:
+    """kubelet has no figures here: it cannot resize an exclusive container."""
+    print("Growth that leaves an L3 or node that its size would fit, and wide new pods (%)")
+    print("first: at a pod's first resize, which nothing foretells; off: with no room left for it")
+    growth = ("left L3", "first", "off", "left node", "first", "off")
+    _row("workload", "machine", *growth, "wide", "off", "refused")
+    for steady in WORKLOADS:
+        workload = replace(steady, elastic=ELASTIC)
+        for name in TARGETS:
+            on = measure(name, ALIGNED, workload)
+            off = measure(name, ALIGNED, replace(workload, headroom=False))
+            cells = [
+                percent(counts, part, "grown")
+                for left in ("left L3", "left node")
+                for counts, part in ((on, left), (on, f"{left} at first"), (off, left))
+            ]
+            wide = (percent(counts, "wide") for counts in (on, off))
+            _row(workload.name, name, *cells, *wide, on["refused"])
 
 
 def main() -> None:
-    print("Placements wider than their size needs, and growth that leaves its L3 or node (%)")
-    row = "{:<14}{:<21}{:>8}{:>8}{:>9}{:>9}{:>9}{:>11}".format
-    print(
-        row(
-            "workload", "machine", "aligned", "target", "kubelet", "refused", "left L3", "left node"
-        )
-    )
-    for workload in (STANDARD, *OTHERS):
-        for name, target in TARGETS.items():
-            ours = measure(name, ALIGNED, workload)
-            # kubelet cannot resize an exclusive container.
-            theirs = Counter() if workload.elastic else measure(name, KUBELET_AT_BEST, workload)
-            print(
-                row(
-                    workload.name,
-                    name,
-                    percent(ours, "wide"),
-                    target if workload is STANDARD else "-",
-                    percent(theirs, "wide"),
-                    ours["refused"],
-                    percent(ours, "left l3", "grown"),
-                    percent(ours, "left numa", "grown"),
-                )
-            )
-
-
-if __name__ == "__main__":
-    main()
+    arrivals()
+    print()
+    resizes()

@@ -5,7 +5,6 @@ kubelet lists every such set. These answer questions about sets instead, and lis
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,7 +14,7 @@ from nri_plugin.placement.subsets import EXACT_NODES, covering, fewest
 from nri_plugin.topology.cpuset import NodeSet
 
 ANY = -1
-"""The hint without a mask, which goes with every other."""
+"""The hint without a mask, which goes with every other. kubelet's recorded merges have them."""
 
 _MOST_SEEDS = 8
 _MOST_SHOWN = 4
@@ -150,10 +149,12 @@ class CpuHints(Supply):
         self.amounts = amounts
         self.free = free
         self.count = count
-        self.width = min(bisect_left(layout.reach, count) + 1, len(layout.reach))
+        self.width = layout.nodes.needed(count)
         """The fewest nodes that would do on an empty machine with nothing reserved."""
-        nodes_per_socket = max(len(layout.nodes) // len(layout.sockets), 1)
-        self.sockets = -(-self.width // nodes_per_socket) if by_socket else 0
+        self.sockets = 0
+        if by_socket:
+            nodes_per_socket = max(len(layout.nodes) // len(layout.sockets), 1)
+            self.sockets = -(-self.width // nodes_per_socket)
         self.complete = self.width == 1 and not by_socket
 
     def offers(self, nodes: int) -> bool:

@@ -5,10 +5,12 @@ Throughout placement, an `int` that names CPUs or nodes is a bitmask. One node i
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate, combinations
 
+from nri_plugin.placement.subsets import best
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
 
@@ -32,9 +34,14 @@ class Level:
         self.ids = {cpus.mask: group for group, cpus in groups.items()}
         self.of_cpu = {cpu: cpus.mask for cpus in groups.values() for cpu in cpus}
         self.smallest = min(map(len, groups.values()))
+        self._reach = [0, *accumulate(sorted(map(len, groups.values()), reverse=True))]
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def needed(self, count: int) -> int:
+        """The fewest groups that have `count` CPUs; all of them if the machine has too few."""
+        return bisect_left(self._reach, count, hi=len(self.ids))
 
     def touching(self, cpus: int) -> list[int]:
         """The groups that have one of `cpus`. The cost follows the answer, not the machine."""
@@ -46,7 +53,12 @@ class Level:
         return found
 
     def around(self, cpus: int) -> int:
-        return sum(self.touching(cpus))
+        """All the CPUs of the groups that have one of `cpus`."""
+        found = 0
+        while cpus:
+            found |= self.of_cpu[cpus.bit_length() - 1]
+            cpus &= ~found
+        return found
 
 
 class Cores(Level):
@@ -93,6 +105,12 @@ class Cores(Level):
         return counted
 
 
+def _domains(machine: Machine) -> Iterator[CpuSet]:
+    for l3 in machine.l3s.values():
+        for node in {machine.cpus[cpu].numa for cpu in l3}:
+            yield l3 & machine.nodes[node]
+
+
 class Layout:
     def __init__(self, machine: Machine) -> None:
         self.online = machine.online.mask
@@ -101,12 +119,11 @@ class Layout:
         self.l3s = Level(machine.l3s)
         self.nodes = Level(machine.nodes)
         self.sockets = Level(machine.sockets)
+        self.domains = Level(dict(enumerate(_domains(machine))))
+        """The smallest level above cores: each L3, or its part in a node where that is smaller."""
         self.node_cpus = {1 << node: cpus.mask for node, cpus in machine.nodes.items()}
         self.cpu_nodes = sum(self.node_cpus)
         self.all_nodes = self.cpu_nodes | CpuSet.of(machine.numa).mask
-        sizes = sorted(map(len, machine.nodes.values()), reverse=True)
-        self.reach = list(accumulate(sizes))
-        """At index n, the most CPUs that n + 1 nodes have."""
         self._rings = {1 << node: self._rings_of(machine, node) for node in CpuSet(self.all_nodes)}
         self.every_node = list(self._rings)
         remember = lru_cache(_REMEMBERED_NODE_SETS)
@@ -125,7 +142,10 @@ class Layout:
         return sorted(rings.items())
 
     def nodes_of(self, cpus: int) -> int:
-        return sum(1 << self.nodes.ids[node] for node in self.nodes.touching(cpus))
+        nodes = 0
+        for node in self.nodes.touching(cpus):
+            nodes |= 1 << self.nodes.ids[node]
+        return nodes
 
     def _cpus_of(self, nodes: int) -> int:
         return sum(self.node_cpus[node] for node in bits(nodes & self.cpu_nodes))
@@ -143,7 +163,11 @@ class Layout:
             for distance, ring in self._rings[node]
         )
 
-    def gap(self, nodes: int, anchor: int) -> int:
+    def nearest(self, candidates: list[int], anchor: int) -> list[int]:
+        """The sets of nodes that lie nearest to `anchor`."""
+        return best(candidates, lambda nodes: self._gap(nodes, anchor))
+
+    def _gap(self, nodes: int, anchor: int) -> int:
         """How far each of `nodes` outside `anchor` is from the nearest in it, summed."""
         total = 0
         for node in bits(nodes & ~anchor):
@@ -155,7 +179,7 @@ class Layout:
 
     def _outward(self, anchor: int) -> list[int]:
         """Every node, nearest to `anchor` first."""
-        return sorted(self._rings, key=lambda node: self.gap(node, anchor))
+        return sorted(self._rings, key=lambda node: self._gap(node, anchor))
 
     def neighbourhood(self, node: int) -> int:
         """`node` and the nodes that are nearest to it."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import reduce
 from operator import or_
 
-from nri_plugin.placement.hints import Supply, describe
+from nri_plugin.placement.hints import Supply
 from nri_plugin.placement.layout import Layout, bits
 from nri_plugin.placement.policy import Policy, Strategy
-from nri_plugin.placement.request import Reason, Refusal, Request, Room
+from nri_plugin.placement.request import Request, Room
 from nri_plugin.placement.resources import (
     MEMORY,
     NOTHING,
@@ -127,23 +127,19 @@ class MemoryHints:
             served = list(filter(self.offers, candidates))
         if served:
             return served
-        anchor = reduce(or_, self._narrowest)
-        return best(candidates, lambda nodes: self.layout.gap(nodes, anchor))
+        return self.layout.nearest(candidates, reduce(or_, self._narrowest))
 
     def nodes_for(self, home: int) -> int:
-        """`home` if it will do; else a wider set; else the nearest other. Raises Refusal."""
+        """`home` if it will do; else a wider set; else the nearest other. It must be `possible`."""
         if home in self._liked:
             return home
-        if not self._narrowest:
-            raise self.refusal()
         capacity = self.room.capacity
         wanted = (
             self.required | NodeSet.of(node for node in NodeSet(home) if capacity.get(node)).mask
         )
         options = (self._including(wanted) if wanted else []) or self._narrowest
         if self.policy.strategy is Strategy.ALIGNED:
-            options = best(options, lambda nodes: self.layout.gap(nodes, home))
-            options = best(options, self.layout.span)
+            options = best(self.layout.nearest(options, home), self.layout.span)
         return min(options)
 
     def book(self, order: list[int]) -> Booking:
@@ -161,23 +157,8 @@ class MemoryHints:
     def lacks(self, nodes: int) -> list[Shortfall]:
         return shortfalls(self.need, NodeSet(nodes), self.room.capacity, self.room.used)
 
-    def shortage(self, options: list[int]) -> str:
-        """The four figures, for the one of `options` that comes closest to having the room."""
-
-        def missing(nodes: int) -> float:
-            return sum(1 - (s.capacity - s.used) / s.requested for s in self.lacks(nodes))
-
-        nodes = min(options, key=missing)
-        found = "; ".join(map(str, self.lacks(nodes)))
-        return f"NUMA {describe([nodes])}: {found or 'in use by containers on other sets of nodes'}"
-
-    def refusal(self) -> Refusal:
-        everywhere = self.layout.all_nodes
-        advice = "lower the request, or remove a Guaranteed pod from this node"
-        options = [everywhere]
-        if not self.lacks(everywhere):
-            unused = everywhere & ~self._grouped
-            usable = [nodes for nodes in (*self._groups, unused) if not self.required & ~nodes]
-            options = list(filter(None, usable)) or [self.required]
-            advice = f"a NUMA node in use can only be shared as the same set of nodes, so {advice}"
-        return Refusal(Reason.NOT_ENOUGH_MEMORY, f"not enough on {self.shortage(options)}", advice)
+    def usable(self) -> list[int]:
+        """The widest sets of nodes that the groups leave open to it."""
+        unused = self.layout.all_nodes & ~self._grouped
+        sets = [nodes for nodes in (*self._groups, unused) if nodes and not self.required & ~nodes]
+        return sets or [self.required]

@@ -1,4 +1,9 @@
-"""The way into placement. A Placer keeps only tables of the machine; every answer stands alone."""
+"""The way into placement. A Placer keeps only tables of the machine; every answer stands alone.
+
+`create` and `resize` decide, on an `admission` that holds what they share. Sets of nodes come from
+`hints`, `memory` and `merge`. Within them, CPUs come from `narrow` and `fit` or, under
+`placement: kubelet`, from `packer` and `distribute`. `refusals` has the words for every no.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +12,12 @@ from dataclasses import replace
 
 from nri_plugin.placement import refusals
 from nri_plugin.placement.admission import Admission
+from nri_plugin.placement.create import create
 from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.packer import pack
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.request import Holding, Placement, Refusal, Request, Room
-from nri_plugin.placement.resize import retain
+from nri_plugin.placement.resize import grow, shrink
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine
 
@@ -23,8 +29,7 @@ class Placer:
     def place(self, request: Request, room: Room, policy: Policy) -> Placement:
         """CPUs and memory for a container that has none. Raises Refusal."""
         admission = Admission(self._layout, request, room, policy)
-        cpus = admission.new_cpus()
-        return self._placement(admission, cpus, ())
+        return self._placement(admission, create(admission), ())
 
     def resize(self, request: Request, room: Room, policy: Policy, holding: Holding) -> Placement:
         """The same container at the size `request.cpus`. Raises Refusal."""
@@ -37,17 +42,15 @@ class Placer:
         if count == had:
             cpus = held
         elif count > had:
-            cpus = admission.more_cpus(held)
+            cpus = grow(admission, held)
             admission.why.append(f"It grew from {had} CPUs into the nearest that were free.")
         else:
-            if policy.whole_cores and count % layout.cores.threads:
-                raise refusals.not_whole_cores(count, layout.cores.threads)
-            cpus = retain(layout, policy, holding, held, count, admission.homes_in_a_shrink())
+            cpus = shrink(admission, holding, held)
             admission.why.append(
                 f"It shrank from {had} CPUs, retaining first its must-keep set, then CPUs with"
                 " pinned threads, then the oldest."
             )
-        if not request.mems:
+        if admission.memory and not request.mems:
             admission.nodes = layout.nodes_of(cpus)
         return self._placement(admission, cpus, holding.grants)
 
@@ -62,7 +65,7 @@ class Placer:
             )
         admission = Admission(self._layout, request, room, policy)
         try:
-            mems, _ = admission.memory(admission.new_cpus())
+            mems, _ = admission.book_memory(create(admission))
         except Refusal as refusal:
             if policy.topology.strict:
                 raise refusal.noting("under pod scope, the request is the pod's total") from None
@@ -77,7 +80,7 @@ class Placer:
         return CpuSet(pack(self._layout, online, count, policy.options))
 
     def _placement(self, admission: Admission, cpus: int, grants: Iterable[CpuSet]) -> Placement:
-        mems, booking = admission.memory(cpus)
+        mems, booking = admission.book_memory(cpus)
         idle = EMPTY
         if CpuOption.IDLE_SIBLINGS in admission.policy.options:
             cores, active = self._layout.cores, 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 
 class CpuOption(StrEnum):
@@ -23,7 +24,7 @@ class TopologyPolicy(StrEnum):
     RESTRICTED = "restricted"
     SINGLE_NODE = "single-numa-node"
 
-    @property
+    @cached_property
     def strict(self) -> bool:
         """Whether it refuses what it cannot align."""
         return self in (TopologyPolicy.RESTRICTED, TopologyPolicy.SINGLE_NODE)
@@ -39,7 +40,7 @@ class Strategy(StrEnum):
     KUBELET = "kubelet"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Policy:
     options: frozenset[CpuOption] = frozenset()
     topology: TopologyPolicy = TopologyPolicy.BEST_EFFORT
@@ -48,12 +49,12 @@ class Policy:
     strategy: Strategy = Strategy.ALIGNED
     static_memory: bool = False
 
-    @property
+    @cached_property
     def whole_cores(self) -> bool:
         """Whether a container is given only cores that it has to itself."""
         return not self.options.isdisjoint(_WHOLE_CORES)
 
-    @property
+    @cached_property
     def spread_cores(self) -> bool:
         """Whether a container is given one thread of each core before a second of any."""
         return CpuOption.SPREAD_CORES in self.options and not self.whole_cores

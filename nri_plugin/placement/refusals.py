@@ -11,9 +11,9 @@ from nri_plugin.placement.policy import Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.topology.cpuset import CpuSet
 
-RELAX = "recreate the pod with the annotation nri-cpuset/topology-policy: best-effort"
-
 _MOST_NODES_SHOWN = 8
+_RELAX = "recreate the pod with the annotation nri-cpuset/topology-policy: best-effort"
+_NO_LOCALITY = "Resources cannot be allocated with Topology locality"
 _MAKE_ROOM = "lower the request, or remove a pod with exclusive CPUs from this node"
 
 
@@ -62,14 +62,38 @@ def misaligned(
     nodes = "one NUMA node" if single else "the same, fewest NUMA nodes"
     needs = why or f"needs {nodes} for everything"
     facts = "; ".join(_facts(layout, policy, provider) for provider in providers)
-    advice = f"lower the request, make room on those nodes, or {RELAX}"
+    advice = f"lower the request, make room on those nodes, or {_RELAX}"
     if _devices_are_too_far_apart(providers, single):
-        advice = f"no room would help with devices that lie so far apart; {RELAX}"
+        advice = f"no room would help with devices that lie so far apart; {_RELAX}"
+    return Refusal(Reason.TOPOLOGY, f"{_NO_LOCALITY}: {policy.topology} {needs}; {facts}", advice)
+
+
+def memory_misaligned(memory: MemoryHints, home: int) -> Refusal:
     return Refusal(
         Reason.TOPOLOGY,
-        f"Resources cannot be allocated with Topology locality: {policy.topology} {needs}; {facts}",
-        advice,
+        f"{_NO_LOCALITY}: {memory.policy.topology} keeps its memory on {_shortage(memory, [home])}",
+        f"lower the request, or {_RELAX}",
     )
+
+
+def not_enough_memory(memory: MemoryHints) -> Refusal:
+    advice = "lower the request, or remove a Guaranteed pod from this node"
+    options = [memory.layout.all_nodes]
+    if not memory.lacks(memory.layout.all_nodes):
+        options = memory.usable()
+        advice = f"a NUMA node in use can only be shared as the same set of nodes, so {advice}"
+    return Refusal(Reason.NOT_ENOUGH_MEMORY, f"not enough on {_shortage(memory, options)}", advice)
+
+
+def _shortage(memory: MemoryHints, options: list[int]) -> str:
+    """The four figures, for the one of `options` that comes closest to having the room."""
+
+    def missing(nodes: int) -> float:
+        return sum(1 - (s.capacity - s.used) / s.requested for s in memory.lacks(nodes))
+
+    nodes = min(options, key=missing)
+    found = "; ".join(map(str, memory.lacks(nodes)))
+    return f"NUMA {describe([nodes])}: {found or 'in use by containers on other sets of nodes'}"
 
 
 def _devices_are_too_far_apart(providers: Sequence[Hints], single: bool) -> bool:
@@ -95,7 +119,7 @@ def _facts(layout: Layout, policy: Policy, provider: Hints) -> str:
         return f"CPUs: requested={provider.count}, a size for {width}; available{whole}: {free}"
     liked = [nodes for nodes in provider.preferred() if not single or nodes.bit_count() == 1]
     if isinstance(provider, MemoryHints) and not liked:
-        return provider.shortage([provider.required] if provider.required else layout.every_node)
+        return _shortage(provider, [provider.required] if provider.required else layout.every_node)
     return f"{provider.name}: {describe(provider.preferred())}"
 
 

@@ -1,6 +1,7 @@
 """Machines, rooms and policies for the placement tests."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,7 @@ bundled = cache(load_machine)
 placer = cache(Placer)
 
 GI = 2**30
+SEEDS = range(8)
 FULL, IDLE = CpuOption.FULL_CORES, CpuOption.IDLE_SIBLINGS
 SPREAD, SPREAD_NUMA = CpuOption.SPREAD_CORES, CpuOption.SPREAD_NUMA
 L3, SOCKET, ISOLATED = CpuOption.ALIGN_L3, CpuOption.ALIGN_SOCKET, CpuOption.PREFER_ISOLATED
@@ -39,6 +41,9 @@ def policy(*options, topology="best-effort", strategy="aligned", **rest):
         strategy=Strategy(strategy),
         **rest,
     )
+
+
+SINGLE, RESTRICTED = policy(topology="single-numa-node"), policy(topology="restricted")
 
 
 def enabled(options):
@@ -65,11 +70,47 @@ M8 = grid()
 TWO_L3S = grid(l3s=2)  # 0-3,8-11 and 4-7,12-15
 TWO_NODES = grid(sockets=2)  # The same CPUs, as nodes.
 FOUR_NODES = grid(sockets=2, nodes=2, cores=2)  # 0-1,8-9 and 2-3,10-11; 4-5,12-13 and 6-7,14-15
+SNC = Machine(
+    "the same two nodes, in one L3",
+    [replace(cpu, l3=0, socket=0) for cpu in TWO_NODES.cpus.values()],
+    TWO_NODES.numa.values(),
+)
+SMALL = bundled("small-2s-12")
 HYBRID = Machine(
     "two fast cores of two threads, and four slow ones",
     [Cpu(cpu, cpu if cpu > 3 else cpu & ~1, 0, 0, 0, slow=cpu > 3) for cpu in range(8)],
     [NumaNode(0)],
 )
+
+
+def some(chance, items, share):
+    return CpuSet.of(item for item in items if chance.random() < share)
+
+
+def random_machine(chance, most_nodes, most_cores, hybrid=False):
+    """Offline threads, shuffled and sparse ids, L3s across nodes, and nodes without CPUs."""
+    ids = sorted(chance.sample(range(most_nodes + 4), chance.randint(1, most_nodes)))
+    threads, offline = chance.choice([1, 2, 2, 4]), chance.choice([0, 0, 0.2])
+    nodes_per_socket, l3 = chance.choice([1, 2, 4]), 0
+    cores = []
+    for position, node in enumerate(ids):
+        l3 += position % nodes_per_socket == 0
+        for _ in range(chance.randint(1, most_cores)):
+            l3 += chance.random() < 0.4
+            cores.append((l3, node, position // nodes_per_socket, hybrid and chance.random() < 0.4))
+    numbers = list(range(len(cores) * threads))
+    if chance.random() < 0.5:
+        chance.shuffle(numbers)
+    members = []
+    for index, place in enumerate(cores):
+        first, *others = numbers[index * threads : (index + 1) * threads]
+        online = [first, *(cpu for cpu in others if chance.random() >= offline)]
+        members += [Cpu(cpu, min(online), *place) for cpu in online]
+    ids += [ids[-1] + 1] * (chance.random() < 0.3)
+    numa = [
+        NumaNode(a, 0, {b: 10 if a == b else 11 + (a * b + a + b) % 5 for b in ids}) for a in ids
+    ]
+    return Machine("random", members, numa)
 
 
 def room(machine, taken="", reserved="", isolated="", strict=False, **rest):

@@ -19,7 +19,7 @@ from tests.placement.support import (
 PAGES = "hugepages-2Mi"
 CAPACITY = {0: Resources(0, 8 * GI), 1: Resources(0, 8 * GI, {PAGES: 2 * GI})}
 STATIC = policy(static_memory=True)
-SINGLE = policy(topology="single-numa-node", static_memory=True)
+STATIC_SINGLE = policy(topology="single-numa-node", static_memory=True)
 APART = {0: cpus("0"), 1: cpus("1")}
 
 
@@ -90,7 +90,7 @@ def test_the_memory_of_a_shared_container_goes_to_its_devices():
 
 
 def test_single_numa_node_admits_a_shared_container_on_a_machine_of_one_node():
-    assert place(M8, 0, SINGLE, {"memory": GI}, capacity=memory(8)).mems == cpus("0")
+    assert place(M8, 0, STATIC_SINGLE, {"memory": GI}, capacity=memory(8)).mems == cpus("0")
 
 
 @pytest.mark.parametrize("strategy", ["aligned", "kubelet"])
@@ -122,7 +122,7 @@ def test_a_node_without_memory_still_runs_containers(strategy):
         ),
         case(
             "no single node",
-            SINGLE,
+            STATIC_SINGLE,
             {"memory": 9 * GI},
             {},
             ["TopologyAffinityError", "requested=9Gi, used=0, capacity=8Gi"],
@@ -154,5 +154,5 @@ def test_a_memory_resize(mems, size, after, booking):
 
 def test_single_numa_node_keeps_growing_memory_on_its_node():
     request = {"memory": 9 * GI, "mems": cpus("1")}
-    message = refusal(resize, TWO_NODES, ["4,12"], 2, SINGLE, request, capacity=CAPACITY)
+    message = refusal(resize, TWO_NODES, ["4,12"], 2, STATIC_SINGLE, request, capacity=CAPACITY)
     assert "node 1: memory: requested=9Gi, used=0, capacity=8Gi" in message

@@ -1,0 +1,149 @@
+"""The tightest fit of a number of CPUs, whatever the options.
+
+Tight means the fewest L3s, then the fewest cores, then the nearest nodes, then the fullest L3s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from nri_plugin.placement.layout import Layout
+from nri_plugin.placement.subsets import best, covering, fewest
+
+BLOCK = 16
+"""Free CPUs that serve a large request or a large growth, if they lie together."""
+MOSTLY = 0.75
+"""A domain with this share free counts as a block too: it will soon be one."""
+LAST_FEW = 4
+"""Free CPUs of a node that still spare most small growths a move to the next."""
+
+Fit = tuple[int, int, int, int]
+"""A place with enough free CPUs, which sorts best first.
+
+The span of its nodes; its room; the room of its nodes, or 0 where that is not to count; its CPUs.
+"""
+
+
+def tightest(
+    layout: Layout, candidates: list[int], free: int, count: int, near: int = 0, resized: int = 0
+) -> int:
+    """`count` of `free` in one of the `candidates`, which are sets of nodes that have the room.
+
+    A fit that spans nodes takes what it can from the CPUs `near`.
+    """
+    by_count = layout.cores.by_count(free)
+    if not free & ~layout.domains.of_cpu[free.bit_length() - 1]:
+        return _fewest_cores(layout, by_count, [free], count)
+    fits = _in_one_l3(layout, candidates, free, count) or _in_fewest_l3s(
+        layout, candidates, free, count, (by_count[-1], near)
+    )
+    fits.sort()
+    if resized:
+        fits.sort(key=lambda fit: (fit[0], _crowding(layout, fit[-1], free, count, resized)))
+    if near and candidates[0].bit_count() > 1:
+        fits.sort(key=lambda fit: (fit[0], -min((fit[-1] & near).bit_count(), count)))
+    ideal = -(-count // layout.cores.threads)
+    least, chosen = count + 1, 0
+    for _, _, _, cpus in fits:
+        needed = _cores_needed(by_count, cpus, count)
+        if needed < least:
+            least, chosen = needed, cpus
+            if needed == ideal:
+                break
+    parts = layout.domains.touching(chosen)
+    if len(parts) == 1:
+        return _fewest_cores(layout, by_count, [chosen], count)
+    # The roomiest is used up first, so that the container frees a large block when it goes.
+    parts = [part & chosen for part in parts]
+    parts.sort(key=lambda cpus: (not cpus & near, -cpus.bit_count(), cpus))
+    return _fewest_cores(layout, by_count, parts, count)
+
+
+def _in_one_l3(layout: Layout, candidates: list[int], free: int, count: int) -> list[Fit]:
+    fits = []
+    for nodes in candidates:
+        # Of unused L3s, one in the fullest node goes first: the others stay side by side.
+        span, in_nodes = layout.span(nodes), (layout.cpus_of(nodes) & free).bit_count()
+        for l3 in layout.l3s_of(nodes):
+            if (room := (cpus := l3 & free).bit_count()) >= count:
+                fits.append((span, room, in_nodes if cpus == l3 else 0, cpus))
+    return fits
+
+
+def _in_fewest_l3s(
+    layout: Layout, candidates: list[int], free: int, count: int, liked: tuple[int, ...]
+) -> list[Fit]:
+    """Where there are too many to list, they include those richest in each of `liked`."""
+
+    def orders(rooms: Mapping[int, int]) -> Iterator[list[int]]:
+        for each in filter(None, liked):
+            yield sorted(rooms, key=lambda cpus: -(cpus & each).bit_count())
+
+    options = []
+    for nodes in candidates:
+        rooms = {cpus: cpus.bit_count() for l3 in layout.l3s_of(nodes) if (cpus := l3 & free)}
+        options.append((fewest(rooms.values(), count), nodes, rooms))
+    fits = []
+    for size, nodes, rooms in best(options, lambda option: option[0]):
+        span, in_nodes = layout.span(nodes), sum(rooms.values())
+        for cpus in [sum(rooms)] if size == len(rooms) else covering(rooms, size, count, orders):
+            fits.append((span, cpus.bit_count(), in_nodes, cpus))
+    return fits
+
+
+def _crowding(layout: Layout, cpus: int, free: int, count: int, resized: int) -> int:
+    """The harm in taking `count` of the free `cpus` of a fit. Each outweighs all lesser ones.
+
+    Resized containers tend to grow again, so the room near them is worth keeping, but not at the
+    price of a block that a large request needs.
+    """
+    domain, room = layout.domains.around(cpus), cpus.bit_count()
+    if cpus == domain:
+        return 8
+    if room - count >= BLOCK:
+        return 0
+    nodes = layout.nodes.around(cpus)
+    breaks_a_block = room >= BLOCK or room >= MOSTLY * domain.bit_count()
+    fills_their_node = nodes & resized != 0 and (nodes & free).bit_count() - count < LAST_FEW
+    shares_their_l3 = domain & resized != 0
+    return 4 * breaks_a_block + 2 * fills_their_node + shares_their_l3
+
+
+def _cores_needed(by_count: list[int], cpus: int, count: int) -> int:
+    cores = 0
+    for size in range(len(by_count) - 1, 0, -1):
+        there = (by_count[size] & cpus).bit_count()
+        if there >= count:
+            return cores - (-count // size)
+        cores, count = cores + there // size, count - there
+    return cores
+
+
+def _fewest_cores(layout: Layout, by_count: list[int], parts: list[int], count: int) -> int:
+    """`count` CPUs on the fewest cores, from the earliest of `parts`, lowest first."""
+    core_of, chosen = layout.cores.of_cpu, 0
+    for size in range(len(by_count) - 1, 0, -1):
+        for part in parts:
+            cpus = by_count[size] & part
+            while cpus:
+                if count < size:
+                    return chosen | _on_one_core(layout, by_count, parts, count, chosen)
+                core = core_of[(cpus & -cpus).bit_length() - 1] & cpus
+                chosen, cpus, count = chosen | core, cpus ^ core, count - size
+                if not count:
+                    return chosen
+    raise AssertionError("the fit has too few CPUs")
+
+
+def _on_one_core(
+    layout: Layout, by_count: list[int], parts: list[int], count: int, chosen: int
+) -> int:
+    """`count` threads of the fullest core that has them, so that a split core is used up."""
+    for alike in by_count[count:]:
+        for part in parts:
+            if cpus := alike & part & ~chosen:
+                core = layout.cores.of_cpu[(cpus & -cpus).bit_length() - 1] & cpus
+                while core.bit_count() > count:
+                    core ^= 1 << core.bit_length() - 1
+                return core
+    raise AssertionError("no core has so many CPUs")
