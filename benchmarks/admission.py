@@ -21,7 +21,12 @@ ARRIVALS = 400
 LOAD = 0.7
 TAIL_TARGET = 25
 PROVIDERS_TARGET = 3
-REAL_MACHINES = ("grace-2s-34numa-144", "epyc-genoa-l3numa-384", "xeon-8s-448")
+REAL_MACHINES = (
+    "epyc-genoa-nps1-384",
+    "grace-2s-34numa-144",
+    "epyc-genoa-l3numa-384",
+    "xeon-8s-448",
+)
 RESERVED = CpuSet.of([0])
 GI = 2**30
 
@@ -106,32 +111,31 @@ def providers() -> None:
         print(f"  {machine.name:<27}{together / alone:5.1f} = {together:5.0f} / {alone:3.0f} us")
 
 
-def growth(machine: Machine) -> float:
-    """The median time to double a container, while the machine fills to half."""
-    placer, policy, free, times = Placer(machine), Policy(), machine.online - RESERVED, []
+def resizes(machine: Machine) -> list[float]:
+    """The median times to double a container and to halve it, while the machine fills to half."""
+    placer, policy, free = Placer(machine), Policy(), machine.online - RESERVED
+    times: dict[int, list[float]] = {6: [], 3: []}
     while len(free) > len(machine.online) // 2:
         held = placer.place(Request(3), Room(free, RESERVED, EMPTY, RESERVED), policy).cpus
-        room = Room(free - held, RESERVED, EMPTY, RESERVED)
-        start = time.thread_time_ns()
-        grown = placer.resize(Request(6), room, policy, Holding((held,)))
-        times.append((time.thread_time_ns() - start) / 1000)
-        free -= grown.cpus
-    return statistics.median(times)
+        for count, samples in times.items():
+            # As one grant, so that the shrink has to choose within it.
+            room, holding = Room(free - held, RESERVED, EMPTY, RESERVED), Holding((held,))
+            start = time.thread_time_ns()
+            held = placer.resize(Request(count), room, policy, holding).cpus
+            samples.append((time.thread_time_ns() - start) / 1000)
+        free -= held
+    return list(map(statistics.median, times.values()))
 
 
 def machines() -> None:
-    print("Default policy: median, p99 and a growth (us)")
-    for name in ("epyc-genoa-nps1-384", *REAL_MACHINES):
+    print("Default policy: a creation's median and p99, a growth and a shrink (us)")
+    for name in REAL_MACHINES:
         machine = load_machine(name)
-        median, tail = timed(machine, Policy())
-        print(f"  {name:<27}{median:5.0f}{tail:6.0f}{growth(machine):6.0f}")
+        figures = (*timed(machine, Policy()), *resizes(machine))
+        print(f"  {name:<27}" + "".join(f"{figure:6.0f}" for figure in figures))
 
 
 def main() -> None:
     tails()
     providers()
     machines()
-
-
-if __name__ == "__main__":
-    main()
