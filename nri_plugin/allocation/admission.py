@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nri_plugin.allocation.annotations import Exclusive
@@ -93,33 +94,47 @@ def offer(
     holding = Holding(start.order, keep) if start.cpus and count else None
     if holding and count < len(start.cpus):
         holding.pinned = books.witness.pinned_masks(container.spec)
+    free = unheld = room.free
+    if books.holds:
+        unheld -= CpuSet.union(hold.grant.cpus for hold in books.holds if hold not in own)
 
-    def attempt() -> Placement:
-        if holding:
-            request.within = pod.within if policy.scope is Scope.POD else EMPTY
-            return books.placer.resize(request, room, policy, holding)
+    def among(cpus: CpuSet) -> Placement:
+        room.free = cpus
         if policy.scope is Scope.POD:
             whole_pod = _pod_request(pod, request, size)
             request.within = (
                 books.placer.pod_nodes(whole_pod, room, policy) if first else pod.within
             )
+        if holding:
+            return books.placer.resize(request, room, policy, holding)
         return books.placer.place(request, room, policy)
 
-    free = room.free
-    if books.holds:
-        room.free -= CpuSet.union(hold.grant.cpus for hold in books.holds if hold not in own)
+    def place() -> Placement:
+        try:
+            return among(unheld)
+        except Refusal:
+            if unheld == free or not take_held:
+                raise
+        return among(free)
+
     try:
-        placement = attempt()
-    except Refusal:
-        if room.free == free or not take_held:
+        placement = place()
+    except Refusal as refusal:
+        if refusal.reason is not Reason.NOT_ENOUGH_MEMORY or _needs_more(books, container, size):
             raise
-        room.free = free
-        placement = attempt()
+        # It has that memory already, whatever the books say there is room for.
+        request.hugepages, policy, for_pod = {}, replace(policy, static_memory=False), False
+        placement = replace(place(), mems=start.mems, booking=start.booking)
 
     booking, pages = _split_hugepages(placement.booking) if for_pod else (placement.booking, None)
     order = start.with_cpus(placement.cpus).order if start.cpus else (placement.cpus,)
     grant = Grant(placement.cpus, order if count else (), placement.idle, placement.mems, booking)
     return Offer(grant, placement.why, request.within, pages)
+
+
+def _needs_more(books: Books, container: Container, size: Size) -> bool:
+    """Whether this size takes memory that it is not running on now."""
+    return container.spec.id not in books.containers or size.memory > container.spec.size.memory
 
 
 def accept(books: Books, container: Container, made: Offer, pending: Pending | None = None) -> None:

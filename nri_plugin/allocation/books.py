@@ -105,10 +105,6 @@ class Books:
         pod.spec, pod.maybe_stopped = spec, False
         return pod
 
-    def find(self, subject: str) -> Container | None:
-        """The live container called `namespace/pod/container`; of two namesakes, the newer."""
-        return next((c for c in reversed(self.containers.values()) if c.subject == subject), None)
-
     def remember_end(self, runtime_id: str) -> None:
         self.ended[runtime_id] = None
         if len(self.ended) > 2 * _ENDED_KEPT:

@@ -1,5 +1,12 @@
+from dataclasses import replace
+
+import pytest
+
+from nri_plugin.allocation.changes import change_rules
+from nri_plugin.placement.request import Refusal
+from nri_plugin.placement.resources import Resources
 from nri_plugin.topology.cpuset import CpuSet
-from tests.allocation.world import M8, M16, World, cpus, rules
+from tests.allocation.world import M8, M16, MI, World, cpus, rules
 
 
 def test_a_cpu_that_goes_offline_is_replaced_and_nobody_else_moves():
@@ -44,3 +51,17 @@ def test_where_cores_must_be_whole_a_broken_one_is_replaced():
     before = world.run("a", 4)
     world.set_online(M16, M16.online - CpuSet.of([before.lowest]))
     assert (len(world.cpus("a")), len(world.cpus("a") & before)) == (4, 2)
+
+
+@pytest.mark.parametrize("static_before", [True, False], ids=["booked", "never booked"])
+def test_memory_that_no_longer_fits_stops_only_a_resize_that_asks_for_more(static_before):
+    world = World(rules(M16, static_memory=static_before))
+    before = world.run("a", 4, memory=900 * MI)
+    smaller = {0: Resources(memory=500 * MI)}
+    change_rules(world.books, replace(rules(M16, static_memory=True), capacity=smaller))
+    assert world.resize("a", 2, memory=900 * MI) <= before
+    assert len(world.resize("a", 3, memory=800 * MI)) == 3
+    world.set_online(M16, M16.online - CpuSet.of([world.cpus("a").lowest]))
+    assert len(world.cpus("a")) == 3
+    with pytest.raises(Refusal, match="NotEnoughMemory"):
+        world.resize("a", 3, memory=801 * MI)

@@ -129,7 +129,12 @@ def test_release_gives_everything_back(running):
     config = load_config(node.config_path)
     assert exclusive_containers(config) == ["default/db/app"]
     node.daemon.stop()
+    drop_ins = node.host.root / f"run/systemd/transient/{BURSTABLE}.d"
+    drop_ins.mkdir(parents=True)
+    for name in ("50-AllowedCPUs.conf", "50-CPUWeight.conf"):
+        (drop_ins / name).touch()
     release_all(config)
+    assert [each.name for each in drop_ins.iterdir()] == ["50-CPUWeight.conf"]
     assert not any(systemd.allowed.values())
     assert (node.shared_cpus(), pod.cpus("side")) == (M16.online, M16.online)
     assert node.cgroups.quota(pod.cgroup) == 250_000

@@ -15,6 +15,7 @@ from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.topology.cpuset import CpuSet
+from tests.allocation.world import M32, MI, World, rules
 from tests.host.device_tree import device_tree, until
 
 BOOKING = {0: Resources(memory=10, scalars={"hugepages-2Mi": 4}), 1: Resources(memory=5)}
@@ -144,3 +145,11 @@ def test_a_go_client_reads_the_cpus(node, authority):
         return json.loads(await asyncio.to_thread(subprocess.check_output, command, timeout=20))
 
     assert node.run(read())["podResources"][0]["containers"][0]["cpuIds"] == ["2", "3"]
+
+
+def test_static_memory_is_reported_on_every_node_that_it_may_come_from():
+    world = World(rules(M32, static_memory=True))
+    cpus = world.run("a", 20, memory=MI)
+    (reported, booking) = Allocations.of(world.books).containers["ns", "a", "app"]
+    assert (reported, sorted(booking)) == (cpus, [0, 1])
+    assert sum(each.memory for each in booking.values()) == MI

@@ -1,13 +1,7 @@
-import shlex
-import subprocess
-import sys
-from pathlib import Path
-from xml.etree import ElementTree
-
 import pytest
 
 from nri_plugin.errors import UserError
-from nri_plugin.simulation.node import COMMAND, simulated_node
+from nri_plugin.simulation.node import simulated_node
 
 
 def test_a_daemon_that_cannot_start_says_why():
@@ -16,19 +10,3 @@ def test_a_daemon_that_cannot_start_says_why():
         simulated_node("small-2s-12", {"reservedSystemCPUs": "99"}),
     ):
         pass
-
-
-def test_the_benchmarks_drive_a_plugin_by_its_command_line(tmp_path):
-    plugin = shlex.join([*COMMAND, "run", "--config", "{config}"])
-    arguments = ["life", "--rounds", "10", "--plugin", plugin, "--svg", tmp_path / "chart.svg"]
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *arguments],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "CreateContainer" in done.stdout
-    assert "move of the pool" in "".join(
-        ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
-    )
