@@ -195,6 +195,11 @@ class Books:
         trial.holds = {copy(hold): Pod(pod.spec) for hold, pod in self.holds.items()}
         return trial
 
+    def keep_only_totals(self) -> None:
+        """For a trial: what its pods took stays taken."""
+        for listing in (self.pods, self.containers, self.touched, self.unsaved, self.events):
+            listing.clear()
+
 
 def _shows_in_spec(claim: Claim) -> bool:
     """Whether the cpuset in the runtime's spec will tell all about this pending resize."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
+from itertools import islice
 
 from nri_plugin.allocation.admission import (
     Offer,
@@ -18,6 +19,7 @@ from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
 from nri_plugin.allocation.state import Claim, Container, Notice, Pending, Pod
 from nri_plugin.allocation.workload import NOWHERE, ContainerSpec, Size, Surroundings
+from nri_plugin.placement import refusals
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -61,12 +63,9 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
     if count >= held:
         _withdraw_notice(books, container)
     if count < len(claim.keep):
-        raise Refusal(
-            Reason.MUST_KEEP,
-            f"requested CPUs to be retained {claim.keep} are not a subset of reusable CPUs: "
-            f"the must-keep set has {len(claim.keep)}, and the new size leaves {count}",
-            f"narrow or clear it with `nri-cpuset keep {container.subject}`",
-        )
+        # Here, to spare each of kubelet's retries a scan of the container's threads.
+        reusable = CpuSet.of(islice(claim.keep, count))
+        raise refusals.must_keep(claim.keep.mask, count, len(claim.keep), reusable.mask)
     if count == held and not (
         size.memory != before.memory and container.wishes.policy.static_memory
     ):
@@ -196,12 +195,9 @@ def set_keep(books: Books, container: Container, cpus: CpuSet) -> None:
     claim = container.claim
     reusable = claim.grant.cpus & claim.target.cpus if claim else EMPTY
     if not cpus <= reusable:
-        raise Refusal(
-            Reason.MUST_KEEP,
-            f"requested CPUs to be retained {cpus} are not a subset of reusable CPUs "
-            f"{reusable or '(none: it runs in the shared pool)'}",
-            "a container can keep only CPUs that it holds",
-        )
+        remark = "" if reusable else " (it runs in the shared pool)"
+        advice = "a container can keep only CPUs that it holds"
+        raise refusals.not_reusable(cpus, reusable, remark, advice)
     if claim:
         claim.keep = cpus
         books.touch(container.pod)

@@ -123,11 +123,16 @@ def _facts(layout: Layout, policy: Policy, provider: Hints) -> str:
     return f"{provider.name}: {describe(provider.preferred())}"
 
 
+def not_reusable(keep: CpuSet, reusable: CpuSet, remark: str, advice: str) -> Refusal:
+    problem = f"requested CPUs to be retained {keep} are not a subset of reusable CPUs"
+    return Refusal(Reason.MUST_KEEP, f"{problem} {reusable or 'none'}{remark}", advice)
+
+
 def must_keep(keep: int, count: int, needed: int, reusable: int) -> Refusal:
     cores = " in whole cores" if needed > keep.bit_count() else ""
-    return Refusal(
-        Reason.MUST_KEEP,
-        f"requested CPUs to be retained {CpuSet(keep)} are not a subset of reusable CPUs"
-        f" {CpuSet(reusable) or 'none'}: requested={count}, must keep={needed}{cores}",
+    return not_reusable(
+        CpuSet(keep),
+        CpuSet(reusable),
+        f": requested={count}, must keep={needed}{cores}",
         f"request at least {needed} CPUs, or reduce the must-keep set with `nri-cpuset keep`",
     )

@@ -79,8 +79,7 @@ class _Trial:
                     lifecycle.stop(books, spec.id)
             yield row
         # Later pods need only the totals. Thousands kept would set off a full garbage collection.
-        for listing in (books.pods, books.containers, books.touched, books.events):
-            listing.clear()
+        books.keep_only_totals()
 
     async def _create(self, pod: PodSpec, spec: ContainerSpec) -> Report:
         books = self.books
