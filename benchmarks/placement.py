@@ -28,12 +28,13 @@ RESERVED = CpuSet.of([0])
 ALIGNED = Policy()
 KUBELET_AT_BEST = Policy(frozenset({CpuOption.ALIGN_L3}), strategy=Strategy.KUBELET)
 ELASTIC = 0.25
+SIZES = (1, 2, 2, 3, 4, 4, 4, 6, 8, 8, 12, 16)
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    sizes: tuple[int, ...] = (1, 2, 2, 3, 4, 4, 4, 6, 8, 8, 12, 16)
+    sizes: tuple[int, ...] = SIZES
     load: float = 0.85
     elastic: float = 0.0
     """The share of pods that change size. One of them does after every second arrival."""

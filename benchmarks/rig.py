@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.placement import SIZES
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.simulation.link import Exchange, Link
@@ -22,7 +23,6 @@ from nri_plugin.simulation.pod import Pod, make_pod
 from nri_plugin.topology.machine import Machine
 
 MACHINE = "epyc-genoa-nps1-384"
-SIZES = (1, 2, 2, 3, 4, 4, 4, 6, 8, 8, 12, 16)
 # A slow plugin is to be measured, not dropped.
 _PATIENCE_S = 60.0
 

@@ -19,7 +19,7 @@ _REPEATS = 7
 _LIBRARIES = {
     "run": "asyncio, cgroupspy.controllers, cgroupspy.nodes, click, google.protobuf.internal."
     "builder, google.protobuf.descriptor_pool, jeepney, msgspec, prometheus_client, sqlite3, yaml",
-    "status": "click, json, rich.console, rich.table, socket, yaml",
+    "status": "click, json, rich.console, socket, yaml",
     "--help": "click",
 }
 

@@ -2,7 +2,7 @@ import os
 import signal
 import socket
 import sys
-import time
+from contextlib import suppress
 
 import pytest
 
@@ -94,18 +94,23 @@ def test_a_hung_disk_and_idle_clients_delay_no_reply(make_node):
     node.state_dir.mkdir()
     os.mkfifo(node.state_dir / "history.db")
     node.daemon.start()
-    os.mkfifo(node.host.root / "var/lib/kubelet/cpu_manager_state")
+    os.mkfifo(polled := node.host.root / "var/lib/kubelet/cpu_manager_state")
     idlers = [socket.create_connection(("127.0.0.1", node.metrics_port)) for _ in range(100)]
-    # Long enough for the daemon to get stuck on kubelet's file, which it polls.
-    end = time.monotonic() + 2.5
-    while time.monotonic() < end:
+
+    def daemon_is_stuck_reading():
+        with suppress(OSError):  # Until it has a reader, a FIFO cannot be opened like this.
+            idlers.append(os.fdopen(os.open(polled, os.O_WRONLY | os.O_NONBLOCK), "wb"))
+            return True
+
+    wait_until(daemon_is_stuck_reading)
+    for _ in range(20):
         pod = node.run(make_pod("db", 2))
         assert len(pod.cpus()) == 2
         pod.delete()
     assert not node.port.drops
+    assert node.daemon.stop() == 0
     for idler in idlers:
         idler.close()
-    assert node.daemon.stop() == 0
 
 
 CAPPED = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (160 << 20, 160 << 20))"
