@@ -18,8 +18,8 @@ REST_S = 0.001
 _Item = TypeVar("_Item")
 
 
-async def paced(items: Iterable[_Item], rest: float = REST_S) -> AsyncIterator[_Item]:
-    """`items`, with a rest whenever making and using them has taken a slice."""
+async def paced(items: Iterable[_Item], rest: float = 0) -> AsyncIterator[_Item]:
+    """`items`, yielding to the loop for `rest` seconds whenever they have taken a slice."""
     end = time.perf_counter() + SLICE_S
     for item in items:
         yield item

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from nri_plugin.placement.quantity import format_millicpus
+
 LEVEL_NAMES = {"core": "core", "l3": "L3 cache", "numa_node": "NUMA node", "socket": "socket"}
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -46,7 +48,7 @@ def free_blocks(largest: Mapping[str, int]) -> str:
 
 
 def cpu_request(millicpus: int) -> str:
-    return f"{millicpus}m" if millicpus % 1000 else str(millicpus // 1000 or "-")
+    return format_millicpus(millicpus) if millicpus else "-"
 
 
 def duration(seconds: float) -> str:

@@ -14,11 +14,11 @@ from pathlib import Path
 from nri_plugin.errors import UserError
 from nri_plugin.host.kernelfile import names_in, read_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.distance import default_distance
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 
 _CPU = "sys/devices/system/cpu"
 _NODE = "sys/devices/system/node"
-_LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20
 # Cores of one kind differ by a few percent in capacity; efficiency cores have a quarter less.
 _SLOW_BELOW = 0.8
 
@@ -144,13 +144,13 @@ def _nodes(node_dirs: dict[int, str], socket_of: dict[int, int]) -> dict[int, in
 def _memory(host_root: Path, node_dirs: dict[int, str]) -> list[NumaNode]:
     if not node_dirs:
         pages = _hugepages(f"{host_root}/sys/kernel/mm")
-        return [NumaNode(0, _total(f"{host_root}/proc"), {0: _LOCAL_DISTANCE}, pages)]
+        return [NumaNode(0, _total(f"{host_root}/proc"), {0: default_distance(0, 0)}, pages)]
     nodes = []
     for node, path in node_dirs.items():
         # A row is in the order of the nodes, whatever their ids.
         row = [int(word) for word in _text(f"{path}/distance").split() if word.isdecimal()]
         if len(row) != len(node_dirs):
-            row = [_LOCAL_DISTANCE if other == node else _REMOTE_DISTANCE for other in node_dirs]
+            row = [default_distance(node, other) for other in node_dirs]
         distances = dict(zip(node_dirs, row, strict=True))
         nodes.append(NumaNode(node, _total(path), distances, _hugepages(path)))
     return nodes

@@ -37,7 +37,7 @@ async def take_census(books: Books) -> Census:
     # In one go, or a CPU that changes hands meanwhile could show as held twice.
     grants = {each: each.claim.grant for each in containers if each.claim}
     shared = millicpus = degraded = 0
-    async for each in paced(containers, rest=0):
+    async for each in paced(containers):
         degraded += bool(each.problem)
         if each not in grants or not grants[each].cpus:
             shared += 1

@@ -156,13 +156,13 @@ class History:
             start, older_than = ids.index(older_than) + 1, 0
         elif older_than:
             start = len(recent)
-        async for entry in paced(recent[start:], rest=0):
+        async for entry in paced(recent[start:]):
             yield entry
         if memory_suffices:
             return
         given = set(ids)  # The disk has these too, perhaps in an older state.
         async for page in self._archive.read(query.subject, older_than):
-            async for encoded in paced(page, rest=0):
+            async for encoded in paced(page):
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     if (entry := _decode(encoded)).id not in given:
                         yield entry

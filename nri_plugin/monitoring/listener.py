@@ -72,7 +72,7 @@ class Listener:
                     request = await self._read(connection)
                 answer = memoryview(await self._service.answer(request, connection))
                 async with self._waiting_for_client():
-                    async for start in paced(range(0, len(answer), _CHUNK_BYTES), rest=0):
+                    async for start in paced(range(0, len(answer), _CHUNK_BYTES)):
                         chunk = answer[start : start + _CHUNK_BYTES]
                         await asyncio.get_running_loop().sock_sendall(connection, chunk)
         except Exception:

@@ -19,7 +19,7 @@ from nri_plugin.monitoring.census import Census, take_census
 from nri_plugin.monitoring.counters import BUCKETS, Counters
 from nri_plugin.monitoring.history import History
 from nri_plugin.node import Node
-from nri_plugin.pacing import paced
+from nri_plugin.pacing import REST_S, paced
 from nri_plugin.vitals import Vitals
 from nri_plugin.wording import printable
 
@@ -204,7 +204,7 @@ async def render_metrics(node: Node, counters: Counters, history: History) -> by
     )
     parts, previous = [], ""
     # With rests, since whoever reaches the port may ask.
-    async for piece in paced(pieces):
+    async for piece in paced(pieces, REST_S):
         text = generate_latest(_Collector(piece))
         # A family has its HELP and TYPE lines once.
         parts.append(text.split(b"\n", 2)[2] if piece.name == previous else text)

@@ -97,7 +97,7 @@ class Monitor:
 
     async def _digest(self) -> None:
         # No rest: this has to keep up with the runtime, however fast that goes.
-        async for event in paced(self._take_waiting(), rest=0):
+        async for event in paced(self._take_waiting()):
             self._counters.count_alignment(event, self._node.books.rules.machine)
             if entry := self._history.add(event):
                 happened = sentence(entry.kind, entry.reason, entry.cpus, entry.message)

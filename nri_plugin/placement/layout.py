@@ -12,10 +12,9 @@ from itertools import accumulate, combinations
 
 from nri_plugin.placement.subsets import best
 from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.distance import default_distance
 from nri_plugin.topology.machine import Machine
 
-# The kernel's distances for a machine whose firmware gives none.
-_LOCAL, _REMOTE = 10, 20
 _REMEMBERED_NODE_SETS = 512
 
 
@@ -137,7 +136,7 @@ class Layout:
         known = machine.numa[node].distances if node in machine.numa else {}
         rings: dict[int, int] = {}
         for other in CpuSet(self.all_nodes):
-            distance = known.get(other, _LOCAL if other == node else _REMOTE)
+            distance = known.get(other, default_distance(node, other))
             rings[distance] = rings.get(distance, 0) | 1 << other
         return sorted(rings.items())
 

@@ -52,3 +52,8 @@ def format_bytes(amount: int) -> str:
         amount //= 1024
         power += 1
     return f"{amount}{_BINARY[power]}"
+
+
+def format_millicpus(millicpus: int) -> str:
+    """`2` or `1500m`."""
+    return f"{millicpus}m" if millicpus % 1000 else str(millicpus // 1000)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nri_plugin.placement.quantity import format_bytes
+from nri_plugin.placement.quantity import format_bytes, format_millicpus
 from nri_plugin.topology.cpuset import NodeSet
 
 CPU = "cpu"
@@ -72,7 +72,7 @@ class Shortfall:
 
     def _shown(self, amount: int) -> str:
         if self.resource == CPU:
-            return f"{amount}m" if amount % 1000 else str(amount // 1000)
+            return format_millicpus(amount)
         if self.resource == MEMORY or self.resource.startswith(HUGEPAGES):
             return format_bytes(amount)
         return str(amount)

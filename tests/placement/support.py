@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from nri_plugin.host.machine_file import load_machine
+from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.pipeline import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Holding, Locality, Refusal, Request, Room
@@ -32,6 +33,19 @@ def case(rule, *values):
 def vectors(name):
     with (Path(__file__).parents[1] / "data" / "kubelet" / f"{name}.jsonl").open() as lines:
         return [json.loads(line) for line in lines]
+
+
+@cache
+def bundled_layout(name):
+    return Layout(bundled(name))
+
+
+def vectors_by_machine(name):
+    groups = {}
+    for vector in vectors(name):
+        if "defect" not in vector:
+            groups.setdefault(vector["machine"], []).append(vector)
+    return [pytest.param(group, id=machine) for machine, group in groups.items()]
 
 
 def policy(*options, topology="best-effort", strategy="aligned", **rest):

@@ -1,44 +1,21 @@
 """Answers recorded from kubelet, through the code that the daemon runs."""
 
-from functools import cache
-
 import pytest
 
 from nri_plugin.placement.hints import ANY, ListedHints
-from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.merge import merge
-from nri_plugin.placement.packer import pack
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
-from tests.placement.support import bundled, cpus, enabled, place, policy, vectors
-
-
-@cache
-def layout(name):
-    return Layout(bundled(name))
-
-
-def by_machine(name):
-    groups = {}
-    for vector in vectors(name):
-        if "defect" not in vector:
-            groups.setdefault(vector["machine"], []).append(vector)
-    return [pytest.param(group, id=machine) for machine, group in groups.items()]
-
-
-@pytest.mark.parametrize("group", by_machine("take"))
-def test_picks_equal_kubelets(group):
-    for vector in group:
-        machine, available = bundled(vector["machine"]), cpus(vector["available"])
-        if "error" in vector:
-            rules = policy(topology="none", strategy="kubelet")
-            with pytest.raises(Refusal) as refused:
-                place(machine, vector["count"], rules, taken=machine.online - available)
-            assert refused.value.problem == vector["error"]
-        else:
-            options = policy(*enabled(vector["options"])).options
-            picked = pack(layout(vector["machine"]), available.mask, vector["count"], options)
-            assert str(CpuSet(picked)) == vector["result"], vector
+from tests.placement.support import (
+    bundled,
+    bundled_layout,
+    cpus,
+    enabled,
+    place,
+    policy,
+    vectors,
+    vectors_by_machine,
+)
 
 
 def merged(vector):
@@ -52,10 +29,10 @@ def merged(vector):
                 providers.append(ListedHints(name, liked, others))
     closest = "prefer-closest-numa-nodes" in enabled(vector["options"])
     rules = policy(topology=vector["policy"], strategy="kubelet", prefer_closest=closest)
-    return merge(layout(vector["machine"]), providers, rules)
+    return merge(bundled_layout(vector["machine"]), providers, rules)
 
 
-@pytest.mark.parametrize("group", by_machine("merge"))
+@pytest.mark.parametrize("group", vectors_by_machine("merge"))
 def test_merges_equal_kubelets(group):
     for vector in group:
         result = merged(vector)

@@ -87,7 +87,7 @@ async def _most_that_fit(node: Node, standing: StandingRefusal) -> int:
         container = Container(pod, spec, wishes, pod.claims.get(name), known.localities)
     has = len(start.cpus)
     sizes = range(min(refused.size.whole_cpus, has + len(books.free)), has, -1)
-    async for count in paced(sizes, rest=0):
+    async for count in paced(sizes):
         with suppress(Refusal):
             offer(books, container, refused.size, count, start)
             return count

@@ -25,7 +25,7 @@ class Named(NamedTuple):
 
 
 async def look_up(node: Node, subject: str) -> Named:
-    everyone = paced(list(node.books.pods.values()), rest=0)
+    everyone = paced(list(node.books.pods.values()))
     uids = [pod.spec.uid async for pod in everyone if f"/{pod.spec.name}/" in f"/{subject}/"]
     # The books may have changed between slices.
     pods = [node.books.pods[uid] for uid in uids if uid in node.books.pods]

@@ -42,9 +42,9 @@ class PlannedPod(NamedTuple):
 
 async def plan(node: Node, pods: list[msgspec.Raw]) -> Report:
     trial, rows, running = _Trial(node), [], []
-    everyone = paced(list(node.books.pods.values()), rest=0)
+    everyone = paced(list(node.books.pods.values()))
     present = {f"{pod.spec.namespace}/{pod.spec.name}" async for pod in everyone}
-    async for raw in paced(pods, rest=0):
+    async for raw in paced(pods):
         spec, containers = msgspec.json.decode(raw, type=PlannedPod)
         spec.uid = f"{spec.namespace}/{spec.name}"
         if spec.uid in present:
@@ -63,7 +63,7 @@ class _Trial:
     ) -> AsyncIterator[Report]:
         """As kubelet does: an init container ends first, and only a refused app blocks nothing."""
         books, blocker = self.books, ""
-        async for name, size, role in paced(containers, rest=0):
+        async for name, size, role in paced(containers):
             spec = ContainerSpec(f"{pod.uid}/{name}", name, size)
             row: Report = {"subject": spec.id, "role": role, "millicpus": size.millicpus}
             row["cpus"] = ""

@@ -37,17 +37,16 @@ async def status(node: Node, history: History, with_machine: bool, with_shared: 
     report |= {"shared_containers": census.shared, "shared_millicpus": census.shared_millicpus}
     report["containers"] = [
         encoded(container_row(machine, each, grant, pool))
-        async for each in paced(census.containers, rest=0)
+        async for each in paced(census.containers)
         if (grant := census.grants.get(each, NO_GRANT)).cpus.mask or with_shared or each.problem
     ]
     report["held"] = [
-        encoded(names(pod, name) | {"cpus": str(cpus)})
-        async for pod, name, cpus in paced(holds, rest=0)
+        encoded(names(pod, name) | {"cpus": str(cpus)}) async for pod, name, cpus in paced(holds)
     ]
     report["refused"] = [
         encoded(names(each.pod, each.container) | refusal_row(each))
-        async for each in paced(census.refusals, rest=0)
+        async for each in paced(census.refusals)
     ]
     if with_machine:
-        report["machine"] = [encoded(cpu) async for cpu in paced(machine.cpus.values(), rest=0)]
+        report["machine"] = [encoded(cpu) async for cpu in paced(machine.cpus.values())]
     return report
