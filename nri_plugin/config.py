@@ -15,7 +15,7 @@ from nri_plugin.placement.policy import Policy, Scope, Strategy, TopologyPolicy
 from nri_plugin.placement.resources import Booking
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.userfile import is_absent, read_bounded
-from nri_plugin.yamlfile import read_mapping
+from nri_plugin.yamlfile import OnRepeat, read_mapping
 
 DEFAULT_PATH = Path("/etc/nri-cpuset/config.yaml")
 MAX_BYTES = 1 << 20
@@ -88,9 +88,9 @@ def load_config(path: Path | None) -> Config:
     return config_from(read_settings(path), path)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, on_repeat: OnRepeat | None = None) -> dict[str, Any]:
     """The keys of our config or of kubelet's, not yet judged."""
-    return read_mapping(read_bounded(path, MAX_BYTES), str(path))
+    return read_mapping(read_bounded(path, MAX_BYTES), str(path), on_repeat)
 
 
 def paths_from(content: Mapping[str, object], path: Path) -> Config:

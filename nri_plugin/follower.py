@@ -14,8 +14,9 @@ from pathlib import Path
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.config import Config, load_config
 from nri_plugin.errors import UserError
+from nri_plugin.host.kubelet_files import kubelet_is_static
 from nri_plugin.host.release import release
-from nri_plugin.host.survey import kubelet_is_static, survey
+from nri_plugin.host.survey import survey
 from nri_plugin.host.sysfs import fingerprint
 from nri_plugin.host.systemd import Unreachable
 from nri_plugin.node import Node

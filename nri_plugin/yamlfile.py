@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
@@ -19,6 +19,9 @@ MAX_BYTES = 8 << 20
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 """An alias counts as all that it stands for, and a long text as several values."""
+
+OnRepeat = Callable[[str, object, object], object]
+"""From a key, its value so far and its next one, the value that counts."""
 
 _CHARACTERS_PER_VALUE = 100
 _HARMLESS_TAGS = {None, "!", *(f"tag:yaml.org,2002:{n}" for n in ("str", "map", "seq", "merge"))}
@@ -39,14 +42,14 @@ _HINTS = {
 }
 
 
-def read_documents(data: bytes, source: str) -> list[object]:
+def read_documents(data: bytes, source: str, on_repeat: OnRepeat | None = None) -> list[object]:
     """Every document that is not empty. `source` names the input in errors."""
     if len(data) > MAX_BYTES:
         raise UserError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB")
     # JSON may write an emoji as two escapes, which libyaml refuses.
     data = _SURROGATE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), data)
     try:
-        return [each for each in _Builder(data).documents() if each is not None]
+        return [each for each in _Builder(data, on_repeat).documents() if each is not None]
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line + 1 if error.problem_mark else 0
         line = f", line {number}" if number else ""
@@ -60,9 +63,9 @@ def read_documents(data: bytes, source: str) -> list[object]:
         ) from error
 
 
-def read_mapping(data: bytes, source: str) -> dict[str, Any]:
+def read_mapping(data: bytes, source: str, on_repeat: OnRepeat | None = None) -> dict[str, Any]:
     """The one document of a settings file, which may be empty."""
-    documents = read_documents(data, source) or [{}]
+    documents = read_documents(data, source, on_repeat) or [{}]
     if len(documents) > 1:
         raise UserError(f"{source} has {len(documents)} YAML documents; join them into one")
     if not isinstance(documents[0], dict):
@@ -73,7 +76,8 @@ def read_mapping(data: bytes, source: str) -> dict[str, Any]:
 class _Builder:
     """Values from libyaml's events. `yaml.load` has no limits, and deep nesting crashes it."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, on_repeat: OnRepeat | None) -> None:
+        self._on_repeat = on_repeat
         self._events: Iterator[Any] = yaml.parse(data, yaml.CSafeLoader)
         self._anchors: dict[str, tuple[object, int, int]] = {}
         """Each one's value, how many values that counts as, and how many levels it has."""
@@ -126,6 +130,8 @@ class _Builder:
                     if not isinstance(each, dict):
                         raise _refusal(event, "`<<` takes a map, or a list of maps")
                     inherited |= {k: v for k, v in each.items() if k not in inherited}
+            elif self._on_repeat and str(key) in own:
+                own[str(key)] = self._on_repeat(str(key), own[str(key)], value)
             # Charts often give a label twice, so a repeat that agrees is let through.
             elif own.setdefault(str(key), value) != value:
                 raise _refusal(event, f"the key {key!r:.60} appears twice")

@@ -18,7 +18,7 @@ from nri_plugin.allocation.rules import Rules
 from nri_plugin.config import Config, HostIsolation
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.kernelfile import read_text
-from nri_plugin.placement.policy import CpuOption
+from nri_plugin.placement.policy import CpuOption, Policy
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 OLDEST_KERNEL = (6, 11)
@@ -33,12 +33,16 @@ def partitions_supported(host_root: Path) -> bool:
     return any((host_root / "sys/fs/cgroup").glob("*/cpuset.cpus.exclusive"))
 
 
-def isolation_level(config: Config, rules: Rules) -> HostIsolation:
+def wanted_isolation(setting: HostIsolation, policy: Policy) -> HostIsolation:
     """A partition confines kubelet too, so `auto` makes them only where it has CPUs to itself."""
-    level = config.host_isolation
-    if level is HostIsolation.AUTO:
-        strict = CpuOption.STRICT_RESERVATION in rules.policy.options
-        level = HostIsolation.PARTITION if strict else HostIsolation.NONE
+    if setting is not HostIsolation.AUTO:
+        return setting
+    strict = CpuOption.STRICT_RESERVATION in policy.options
+    return HostIsolation.PARTITION if strict else HostIsolation.NONE
+
+
+def isolation_level(config: Config, rules: Rules) -> HostIsolation:
+    level = wanted_isolation(config.host_isolation, rules.policy)
     if level is not HostIsolation.NONE and not partitions_supported(config.host_root):
         log.warning(
             "host processes can run on exclusive CPUs: partitions need Linux %d.%d", *OLDEST_KERNEL

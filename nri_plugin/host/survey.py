@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from fractions import Fraction
-
-import msgspec
+from pathlib import Path
 
 from nri_plugin import config_values as values
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.config import Config, read_settings
+from nri_plugin.config import Config
 from nri_plugin.errors import UserError
+from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.kubelet_files import kubelet_reservation, read_kubelet_config
 from nri_plugin.host.sysfs import present_cpus, read_machine
 from nri_plugin.placement.options import conflict
 from nri_plugin.placement.pipeline import Placer
@@ -22,6 +21,10 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
 from nri_plugin.userfile import is_absent
 
+CGROUP_V1 = (
+    "cgroup v2 is required, but /sys/fs/cgroup has no cgroup.controllers, "
+    "so this node uses cgroup v1"
+)
 CGROUP_V2_FIX = "Add systemd.unified_cgroup_hierarchy=1 to the kernel's command line, and reboot."
 
 
@@ -59,18 +62,6 @@ def survey(config: Config, *, starting: bool = True) -> Rules:
     return Rules(machine, reserved, isolated, config.policy, _capacity(config, machine))
 
 
-def kubelet_reservation(settings: Mapping[str, object]) -> tuple[CpuSet, Fraction]:
-    """The list and the amount of CPUs in kubelet's settings. Raises ValueError."""
-    with values.within("reservedSystemCPUs"):
-        written = settings.get("reservedSystemCPUs")
-        listed = EMPTY if written is None else values.cpus(written)
-    amount = Fraction(0)
-    for key in ("kubeReserved", "systemReserved"):
-        with values.within(key):
-            amount += values.amount(dict(values.pairs(settings.get(key) or {})).get("cpu") or 0)
-    return listed, amount
-
-
 def _reservation(config: Config) -> tuple[CpuSet, int]:
     """The CPUs to reserve, or else how many."""
     if config.reserved_cpus is not None or config.reserved_amount:
@@ -82,7 +73,7 @@ def _reservation(config: Config) -> tuple[CpuSet, int]:
             "Set reservedSystemCPUs (such as 0-1) or kubeletConfig in nri-cpuset's config"
         )
     with values.in_file(path):
-        listed, amount = kubelet_reservation(read_settings(path))
+        listed, amount = kubelet_reservation(read_kubelet_config(path))
     return listed, math.ceil(amount)
 
 
@@ -143,19 +134,12 @@ def _capacity(config: Config, machine: Machine) -> Booking:
     return capacity
 
 
+def cgroup_controllers(host_root: Path) -> list[str] | None:
+    """None under cgroup v1."""
+    listed = read_text(f"{host_root}/sys/fs/cgroup/cgroup.controllers")
+    return None if listed is None else listed.split()
+
+
 def require_cgroup_v2(config: Config) -> None:
-    mount = config.host_root / "sys/fs/cgroup"
-    if not (mount / "cgroup.controllers").exists():
-        raise UserError(
-            f"cgroup v2 is required, but {mount} has no cgroup.controllers, so this node uses "
-            f"cgroup v1. {CGROUP_V2_FIX}"
-        )
-
-
-def kubelet_is_static(config: Config) -> bool:
-    """Whether kubelet's own CPU manager is pinning containers."""
-    try:
-        data = (config.kubelet_root / "cpu_manager_state").read_bytes()
-        return msgspec.json.decode(data, type=dict[str, object]).get("policyName") == "static"
-    except (OSError, ValueError, msgspec.DecodeError):
-        return False
+    if cgroup_controllers(config.host_root) is None:
+        raise UserError(f"{CGROUP_V1}. {CGROUP_V2_FIX}")

@@ -14,10 +14,10 @@ from nri_plugin.errors import UserError
 from nri_plugin.host.survey import survey
 from nri_plugin.host.sysfs import read_machine
 from nri_plugin.monitoring.client import ask
-from nri_plugin.setup.discovery.containerd import Containerd, find_containerd
+from nri_plugin.setup.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.setup.discovery.files import HostFiles
-from nri_plugin.setup.discovery.kubelet import Kubelet, find_kubelet
-from nri_plugin.setup.discovery.programs import flag_value
+from nri_plugin.setup.discovery.kubelet import Kubelet, find_kubelet, find_rancher_dir
+from nri_plugin.setup.discovery.programs import Version, flag_value
 from nri_plugin.setup.discovery.systemd import command_line
 from nri_plugin.setup.first_config import carried_over
 from nri_plugin.userfile import is_absent
@@ -77,9 +77,13 @@ class NodeFacts:
     def kubelet(self) -> Kubelet | None:
         return find_kubelet(self.host, self.host.name(self.paths.kubelet_config))
 
-    @property
+    @cached_property
     def rancher_dir(self) -> str:
-        return self.kubelet.rancher_dir if self.kubelet else ""
+        return find_rancher_dir(self.host)
+
+    @cached_property
+    def containerd_version(self) -> Version | None:
+        return containerd_version(self.host, self.rancher_dir)
 
     @cached_property
     def containerd(self) -> Containerd:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from nri_plugin.config_values import pairs
+from nri_plugin.host.kubelet_files import kubelet_reservation
 from nri_plugin.setup.discovery.kubelet import Kubelet
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
@@ -44,11 +45,12 @@ def carried_over(kubelet: Kubelet | None, lowest_cpu: int) -> dict[str, Any]:
     """kubelet's settings that mean the same in our config."""
     theirs = kubelet.settings if kubelet else {}
     ours: dict[str, Any] = {}
-    if theirs.get("reservedSystemCPUs") not in (None, ""):
+    listed, amount = kubelet_reservation(theirs)
+    if listed:
         ours["reservedSystemCPUs"] = theirs["reservedSystemCPUs"]
-    else:
+    elif amount:
         for key in ("kubeReserved", "systemReserved"):
-            if (cpu := dict(pairs(theirs.get(key) or {})).get("cpu")) not in (None, 0, "0", "0m"):
+            if cpu := dict(pairs(theirs.get(key) or {})).get("cpu"):
                 ours[key] = {"cpu": cpu}
     ours = ours or {"reservedSystemCPUs": str(lowest_cpu)}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.errors import UserError
-from nri_plugin.host.survey import kubelet_is_static, require_cgroup_v2, survey
+from nri_plugin.host.survey import require_cgroup_v2, survey
 from nri_plugin.placement.resources import Resources
 from tests.trees import CPU, NODE, eight_cpus, parse_config, write_tree
 
@@ -34,6 +34,12 @@ def node(tmp_path):
             {KUBELET: "{kubeReserved: {cpu: 600m}, systemReserved: {cpu: 500m}}"},
             "0,4",
             id="amounts are added, rounded up and packed",
+        ),
+        pytest.param(
+            "",
+            {KUBELET: "{reservedSystemCPUs: '2', maxPods: 110, maxPods: 250}"},
+            "2",
+            id="kubelet's file may repeat a key",
         ),
         pytest.param("", {f"{CPU}/online": "1-7"}, "1", id="else the lowest online CPU"),
         pytest.param("isolatedCPUs: 0-1", {}, "2", id="which is not an isolated one"),
@@ -101,20 +107,6 @@ def test_cgroup_v1_is_refused_with_the_fix(node):
     with pytest.raises(UserError, match="unified_cgroup_hierarchy=1"):
         require_cgroup_v2(node())
     require_cgroup_v2(node("", {"sys/fs/cgroup/cgroup.controllers": "cpuset"}))
-
-
-@pytest.mark.parametrize(
-    ("state", "static"),
-    [
-        ('{"policyName":"static","defaultCpuSet":"0-7","checksum":1}', True),
-        ('{"policyName":"none"}', False),
-        ('{"policyName":"sta', False),
-        ("[]", False),
-        (None, False),
-    ],
-)
-def test_kubelet_is_static(node, state, static):
-    assert kubelet_is_static(node("", {"var/lib/kubelet/cpu_manager_state": state})) is static
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def test_a_healthy_node_passes_and_is_left_alone(tree):
             "SystemdCgroup = true",
         ),
         (
-            says("containerd", "1.6.20") | {CONTAINERD: NRI + "disable = false"},
+            says("containerd", "1.6.20")
+            | {CONTAINERD: f"{NRI}disable = false\n{RUNTIMES}.runc.options]\nSystemdCgroup = true"},
             "runtime",
             "fail",
             "Upgrade",
@@ -183,6 +184,54 @@ def test_a_list_of_containerds_that_is_none_is_named(tree, text):
     check = doctor(tree)["cgroup-driver"]
     assert check["verdict"] == "fail"
     assert f"config.toml: {text.split()[0]} must be a list" in check["detail"]
+
+
+@pytest.mark.parametrize("broken", [CONTAINERD, KUBELET])
+def test_a_broken_file_hides_neither_an_old_runtime_nor_a_dead_socket(tree, broken):
+    tree.write(says("containerd", "1.6.20") | {broken: "[plugins"})
+    tree.runtime.close()
+    checks = doctor(tree)
+    assert "has no NRI" in checks["runtime"]["detail"]
+    assert re.search("cannot connect|turned off", checks["nri"]["detail"])
+    assert tree.run("install").exit_code == 1
+
+
+def test_an_essential_check_that_cannot_run_stops_install(tree):
+    tree.write({CONTAINERD: "[plugins"})
+    before = tree.files()
+    assert doctor(tree)["nri"]["detail"] == "not checked: see cgroup-driver"
+    assert tree.run("install").exit_code == 1
+    assert tree.files() == before
+
+
+@pytest.mark.parametrize(
+    ("version", "files", "verdict"),
+    [
+        pytest.param("1.7.27", {}, "fail", id="it is false by default"),
+        pytest.param("2.1.4", {}, "ok", id="kubelet asks containerd 2"),
+        pytest.param(
+            "1.7.27",
+            {CONTAINERD: "plugins.cri.containerd.runtimes.runc.options.SystemdCgroup = true"},
+            "ok",
+            id="the config's first format sets it elsewhere",
+        ),
+        pytest.param(
+            "1.7.27",
+            {CONTAINERD: f'{RUNTIMES}.runc]\nruntime_type = "io.containerd.kata.v2"'},
+            "ok",
+            id="another shim has no such option",
+        ),
+        pytest.param(
+            "1.7.27",
+            {"etc/systemd/system/k3s.service": "ExecStart=/bin/k3s server"},
+            "ok",
+            id="k3s sets both sides",
+        ),
+    ],
+)
+def test_the_systemd_driver_without_systemd_cgroup(tree, version, files, verdict):
+    tree.write(says("containerd", version) | files)
+    assert doctor(tree)["cgroup-driver"]["verdict"] == verdict
 
 
 def test_a_kubelet_config_that_cannot_be_seen_does_not_pass_for_empty(tree):

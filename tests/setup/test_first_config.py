@@ -19,6 +19,7 @@ reservedMemory: [{numaNode: 0, limits: {memory: 1Gi}}]
     [
         pytest.param(STATIC + "cpuManagerPolicy: static\nmaxPods: 5", STATIC, id="static policy"),
         pytest.param("topologyManagerPolicy: none", "reservedSystemCPUs: 0", id="nothing set"),
+        pytest.param("kubeReserved: {cpu: 0.0}", "reservedSystemCPUs: 0", id="any zero is none"),
         pytest.param(
             "{kubeReserved: {cpu: 70m, memory: 1Gi}, systemReserved: {memory: 1Gi}}",
             "kubeReserved: {cpu: 70m}",

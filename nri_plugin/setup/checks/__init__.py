@@ -24,7 +24,7 @@ CHECKS: Mapping[str, Callable[[NodeFacts], Finding]] = {
     "daemon": node.daemon,
 }
 ESSENTIAL = ("config", "cgroup", "runtime", "nri")
-"""Without these the daemon cannot work at all."""
+"""Without these the daemon cannot work at all, so one that cannot be checked fails."""
 
 
 def examine(facts: NodeFacts) -> dict[str, Finding]:
@@ -37,7 +37,8 @@ def examine(facts: NodeFacts) -> dict[str, Finding]:
             findings[name] = fail("not checked: permission denied", "Run this as root.")
         except (UserError, OSError, ValueError) as error:
             cause = next((n for n, f in findings.items() if f.detail == str(error)), None)
-            findings[name] = warn(f"not checked: see {cause}") if cause else fail(str(error))
+            unchecked = fail if name in ESSENTIAL else warn
+            findings[name] = unchecked(f"not checked: see {cause}") if cause else fail(str(error))
     return findings
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from nri_plugin.host.survey import kubelet_is_static, kubelet_reservation
+from nri_plugin.host.kubelet_files import kubelet_is_static, kubelet_reservation
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.checks.runtime import edit_containerd
 from nri_plugin.setup.discovery.kubelet import FLAG_OF, Kubelet
@@ -129,7 +129,13 @@ def cgroup_driver(node: NodeFacts) -> Finding:
     else:
         return warn("cannot tell kubelet's cgroup driver until it has started")
     wanted = driver == "systemd"
-    if node.containerd.systemd_cgroup not in (None, wanted):
+    theirs = node.containerd.systemd_cgroup
+    # Unset, it is false. But containerd 2 tells kubelet which driver to use, and k3s and RKE2
+    # set both sides when they start.
+    on_its_own = not node.rancher_dir and (node.containerd_version or (2,)) < (2,)
+    if theirs is None and on_its_own and node.containerd.has_runc_shim:
+        theirs = False
+    if theirs not in (None, wanted):
         return fail(
             f"kubelet uses the {driver} driver, but containerd does not",
             edit_containerd(

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from nri_plugin.config import HostIsolation
 from nri_plugin.errors import UserError
-from nri_plugin.host.partitions import partitions_supported
-from nri_plugin.host.survey import CGROUP_V2_FIX
+from nri_plugin.host.partitions import partitions_supported, wanted_isolation
+from nri_plugin.host.survey import CGROUP_V1, CGROUP_V2_FIX, cgroup_controllers
 from nri_plugin.monitoring.client import NotAllowed
-from nri_plugin.placement.policy import CpuOption
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.facts import NodeFacts
 
@@ -26,10 +25,10 @@ def config(node: NodeFacts) -> Finding:
 
 
 def cgroup(node: NodeFacts) -> Finding:
-    controllers = "/sys/fs/cgroup/cgroup.controllers"
-    if not node.host.has(controllers):
-        return fail(f"this node uses cgroup v1: it has no {controllers}", CGROUP_V2_FIX)
-    if "cpuset" not in node.host.text(controllers).split():
+    controllers = cgroup_controllers(node.host.root)
+    if controllers is None:
+        return fail(CGROUP_V1, CGROUP_V2_FIX)
+    if "cpuset" not in controllers:
         return fail(
             "cgroup v2 has no cpuset controller",
             "Add cgroup_enable=cpuset to the kernel's command line, take out any "
@@ -40,14 +39,12 @@ def cgroup(node: NodeFacts) -> Finding:
 
 def partitions(node: NodeFacts) -> Finding:
     setting = node.config.host_isolation
-    strict = CpuOption.STRICT_RESERVATION in node.config.policy.options
-    automatic = setting is HostIsolation.AUTO
     supported = partitions_supported(node.host.root)
-    if setting is HostIsolation.NONE or (automatic and not strict):
+    if wanted_isolation(setting, node.config.policy) is HostIsolation.NONE:
         return ok(f"{'supported' if supported else 'not supported'}, and not asked for")
     if supported:
         return ok("supported, so host daemons stay off exclusive CPUs")
-    return (warn if automatic else fail)(
+    return (warn if setting is HostIsolation.AUTO else fail)(
         "this kernel cannot make cpuset partitions, so host daemons may run on exclusive CPUs",
         f"Upgrade to Linux 6.11 or later, or in {node.config_path} set:\n    hostIsolation: none",
     )

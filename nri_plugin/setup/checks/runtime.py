@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 
 from nri_plugin.config import Config
+from nri_plugin.errors import UserError
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.discovery.containerd import NRI_PLUGIN, UNIT, rancher_programs
 from nri_plugin.setup.discovery.nested import table
@@ -22,7 +23,7 @@ def _dotted(version: Version) -> str:
 
 
 def _unit(node: NodeFacts) -> str:
-    return node.kubelet.unit if node.kubelet and node.rancher_dir else UNIT
+    return node.kubelet.unit if node.rancher_dir and node.kubelet else UNIT
 
 
 def edit_containerd(node: NodeFacts, change: str) -> str:
@@ -36,7 +37,7 @@ def version(node: NodeFacts) -> Finding:
     reported = str(node.status.get("runtime") or "")
     if "cri-o" in reported.lower():
         return warn(f"{reported}: only containerd is tested")
-    found = version_in(reported) or node.containerd.version
+    found = version_in(reported) or node.containerd_version
     if found is None:
         return warn("cannot tell containerd's version", "NRI needs containerd 1.7 or later.")
     name = f"containerd {_dotted(found)}"
@@ -52,12 +53,18 @@ def version(node: NodeFacts) -> Finding:
 
 
 def nri(node: NodeFacts) -> Finding:
-    path, containerd = node.paths.nri_socket, node.containerd
+    path = node.paths.nri_socket
     problem = "" if node.status.get("connected") else _unreachable(path)
+    try:
+        containerd = node.containerd
+    except UserError as error:
+        if not problem:
+            raise
+        return fail(problem, f"Correct this first: {error}")
     heading = f'set:\n    [plugins."{NRI_PLUGIN}"]\n      '
     if NRI_PLUGIN in containerd.settings.get("disabled_plugins", ()):
         change = f'take "{NRI_PLUGIN}" out of disabled_plugins.'
-    elif containerd.nri.get("disable", (containerd.version or (2,)) < (2,)):
+    elif containerd.nri.get("disable", (node.containerd_version or (2,)) < (2,)):
         change = f"{heading}disable = false"
     elif containerd.nri.get("disable_connections"):
         change = f"{heading}disable_connections = false"
@@ -80,7 +87,7 @@ def nri(node: NodeFacts) -> Finding:
     else:
         fix = "Start the runtime, or restart it if its config has changed:\n"
         fix += f"    systemctl restart {_unit(node)}"
-    return fail(f"cannot connect to {path}: {problem}", fix)
+    return fail(problem, fix)
 
 
 def _unreachable(path: Path) -> str:
@@ -92,7 +99,7 @@ def _unreachable(path: Path) -> str:
         except PermissionError:
             raise
         except OSError as error:
-            return (error.strerror or str(error)).lower()
+            return f"cannot connect to {path}: {(error.strerror or str(error)).lower()}"
     return ""
 
 

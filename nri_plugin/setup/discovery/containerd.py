@@ -1,9 +1,9 @@
-"""containerd's config, with its imports."""
+"""containerd's version, and its config with its imports."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,6 @@ class Containerd:
     file: str
     settings: Mapping[str, Any]
     process: Process | None
-    version: Version | None
 
     @property
     def nri(self) -> Mapping[str, Any]:
@@ -37,13 +36,21 @@ class Containerd:
     @property
     def systemd_cgroup(self) -> bool | None:
         """The default runtime's `SystemdCgroup`, where the config sets it."""
-        for plugin in ("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri"):
-            cri = table(self.settings, "plugins", plugin, "containerd")
-            runtime = str(cri.get("default_runtime_name", "runc"))
-            options = table(cri, "runtimes", runtime, "options")
-            if "SystemdCgroup" in options:
+        for runtime in self._default_runtime():
+            if "SystemdCgroup" in (options := table(runtime, "options")):
                 return bool(options["SystemdCgroup"])
         return None
+
+    @property
+    def has_runc_shim(self) -> bool:
+        """Whether the default runtime takes runc's options, as Kata and gVisor do not."""
+        return all("runc" in str(it.get("runtime_type", "runc")) for it in self._default_runtime())
+
+    def _default_runtime(self) -> Iterator[Mapping[str, Any]]:
+        """Its table in each version of the config's format, newest first."""
+        for plugin in ("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri", "cri"):
+            cri = table(self.settings, "plugins", plugin, "containerd")
+            yield table(cri, "runtimes", str(cri.get("default_runtime_name", "runc")))
 
 
 def rancher_programs(rancher_dir: str) -> list[str]:
@@ -69,6 +76,11 @@ def find_containerd(host: HostFiles, rancher_dir: str) -> Containerd:
         for pattern in content.get("imports", []):
             found = host.glob(os.path.join(os.path.dirname(each), str(pattern)))
             files += [name for name in map(os.path.normpath, found) if name not in files]
+    return Containerd(file, settings, process)
 
-    places = rancher_programs(rancher_dir) + [os.path.dirname(word) for word in command[:1]]
-    return Containerd(file, settings, process, version_of(host, "containerd", places))
+
+def containerd_version(host: HostFiles, rancher_dir: str) -> Version | None:
+    places = rancher_programs(rancher_dir) or [
+        os.path.dirname(word) for word in command_line(host, UNIT)[:1]
+    ]
+    return version_of(host, "containerd", places)

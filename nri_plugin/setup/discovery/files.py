@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nri_plugin.config import MAX_BYTES, on_host, read_settings
+from nri_plugin.config import MAX_BYTES, on_host
 from nri_plugin.errors import UserError
 from nri_plugin.userfile import is_absent, read_bounded
 
@@ -43,9 +43,6 @@ class HostFiles:
         if not self.has(name):
             return ""
         return read_bounded(self.path(name), MAX_BYTES).decode("utf-8-sig", errors="replace")
-
-    def yaml(self, name: str) -> dict[str, Any]:
-        return read_settings(self.path(name))
 
     def toml(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""

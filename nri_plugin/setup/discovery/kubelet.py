@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nri_plugin.config import read_settings
 from nri_plugin.config_values import pairs
+from nri_plugin.host.kubelet_files import read_kubelet_config
 from nri_plugin.setup.discovery.files import HostFiles
 from nri_plugin.setup.discovery.nested import merged
 from nri_plugin.setup.discovery.programs import find_process, flag_value, flag_values
@@ -95,7 +97,7 @@ def find_kubelet(host: HostFiles, default_file: str) -> Kubelet | None:
         if not arguments and not files:
             return None
 
-    contents = {file: host.yaml(file) for file in files}
+    contents = {file: read_kubelet_config(host.path(file)) for file in files}
     settings: dict[str, Any] = {}
     for content in contents.values():
         settings = merged(settings, content)
@@ -106,6 +108,12 @@ def find_kubelet(host: HostFiles, default_file: str) -> Kubelet | None:
     }
     root = flag_value(arguments, "--root-dir")
     return Kubelet(settings | flags, contents, frozenset(flags), root, unit, rancher_dir)
+
+
+def find_rancher_dir(host: HostFiles) -> str:
+    """`Kubelet.rancher_dir`, found without reading kubelet's own files."""
+    unit = _unit(host)
+    return _rancher_arguments(host, unit)[0] if unit in _RANCHER_UNITS else ""
 
 
 def _unit(host: HostFiles) -> str:
@@ -135,7 +143,7 @@ def _rancher_arguments(host: HostFiles, unit: str) -> tuple[str, list[str]]:
     for file in host.glob(main) + sorted(
         host.glob(f"{main}.d/*.yaml") + host.glob(f"{main}.d/*.yml")
     ):
-        content = host.yaml(file)
+        content = read_settings(host.path(file), _rancher_repeat)
         data_dir = str(content.get("data-dir", data_dir))
         if "kubelet-arg" in content:
             arguments = _strings(content["kubelet-arg"])
@@ -143,6 +151,10 @@ def _rancher_arguments(host: HostFiles, unit: str) -> tuple[str, list[str]]:
     arguments += flag_values(command, "--kubelet-arg")
     data_dir = flag_value(command, "--data-dir", "-d") or data_dir
     return data_dir, [f"--{argument.lstrip('-')}" for argument in arguments]
+
+
+def _rancher_repeat(key: str, earlier: object, later: object) -> object:
+    return _strings(earlier) + _strings(later) if key.endswith("+") else later
 
 
 def _rancher_files(host: HostFiles, data_dir: str, arguments: Sequence[str]) -> list[str]:

@@ -104,6 +104,17 @@ def running(*arguments):
             {"a": 1, "cgroupDriver": "systemd"},
             id="RKE2, where a key without + replaces",
         ),
+        pytest.param({DEFAULT: "a: 1\na: 2"}, {"a": 2}, id="kubelet takes a key's last value"),
+        pytest.param(
+            {
+                "etc/systemd/system/k3s.service": "ExecStart=/bin/k3s server",
+                "etc/rancher/k3s/config.yaml": "kubelet-arg: cpu-manager-policy=static\n"
+                "kubelet-arg: []\nkubelet-arg+: reserved-cpus=1\n"
+                "kubelet-arg+: [cgroup-driver=systemd]",
+            },
+            {"reservedSystemCPUs": "1", "cgroupDriver": "systemd"},
+            id="so does k3s, unless the key has a +",
+        ),
     ],
 )
 def test_settings(files, settings, tmp_path):
