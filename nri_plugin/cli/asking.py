@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from nri_plugin import config
+from nri_plugin.cli.options import echo_warning
 from nri_plugin.errors import UserError
 
 Answer = dict[str, Any]
@@ -25,7 +26,7 @@ def find_run_dir(config_path: Path | None) -> Path:
         run_dir = config.paths_from(config.read_settings(path), path).run_dir
         if not run_dir.exists():
             raise
-        click.echo(f"Warning: {error}", err=True)
+        echo_warning(str(error))
         return run_dir
 
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from nri_plugin.wording import printable
+
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
@@ -36,3 +38,7 @@ def complete_machine(
 
     names = [CompletionItem(name) for name in bundled_machines() if name.startswith(typed)]
     return names or [CompletionItem(typed, type="file")]
+
+
+def echo_warning(text: str) -> None:
+    click.echo(f"Warning: {printable(text)}", err=True)

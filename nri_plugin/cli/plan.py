@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from nri_plugin.cli.asking import find_run_dir
-from nri_plugin.cli.options import config_option, echo_json, json_option
+from nri_plugin.cli.options import config_option, echo_json, echo_warning, json_option
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
 from nri_plugin.manifests.pod import PodManifest
@@ -36,7 +36,7 @@ def plan(manifests: tuple[str, ...], config_path: Path | None, as_json: bool) ->
     Example:
       kubectl kustomize base | sudo nri-cpuset plan -
     """
-    latest = {pod.key: pod for pod in read_pods(manifests)}
+    latest = {pod.key: pod for pod in read_pods(manifests, echo_warning)}
     pods = [pod for pod in latest.values() if not pod.deleted]
     if (count := sum(len(pod.containers) for pod in pods)) > MAX_CONTAINERS:
         raise UserError(

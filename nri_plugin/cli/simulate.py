@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from nri_plugin.cli.options import complete_machine, echo_json, json_option
+from nri_plugin.cli.options import complete_machine, echo_json, echo_warning, json_option
 
 DEFAULT_MACHINE = "xeon-2s-128"
 EXAMPLES = Path(__file__).parent.parent / "simulation" / "examples.yaml"
@@ -69,7 +69,7 @@ def simulate(
 
     machine, extended = equip(load_machine(shape), equipment)
     policy = read_policy(config_path) if config_path else {}
-    pods = read_pods(manifests or [EXAMPLES])
+    pods = read_pods(manifests or [EXAMPLES], echo_warning)
     # Unwind, so that the daemon and its directory go with us.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     variants = [{**policy, "placement": each} for each in Strategy] if compare else [policy]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from nri_plugin.errors import UserError, suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.manifests.spec import read_name, read_pod
+from nri_plugin.manifests.strays import stray_annotations
 from nri_plugin.userfile import read_bounded
 from nri_plugin.yamlfile import MAX_BYTES, read_documents
 
@@ -36,7 +37,9 @@ class _Identity(NamedTuple):
     name: str
 
 
-def read_pods(sources: Sequence[str | Path]) -> list[PodManifest]:
+def read_pods(
+    sources: Sequence[str | Path], warn: Callable[[str], None] = lambda _: None
+) -> list[PodManifest]:
     """The pods of these files (`-` is standard input), in order. A pod may appear again.
 
     Replicas are named `NAME-0`, `NAME-1` and so on. When a workload appears again with fewer, the
@@ -45,12 +48,14 @@ def read_pods(sources: Sequence[str | Path]) -> list[PodManifest]:
     objects = [(_identity(o), o) for source in sources for o in _objects(source) if _has_pods(o)]
     present = {identity for identity, _ in objects}
     latest: dict[_Identity, list[PodManifest]] = {}
+    kinds: dict[tuple[str, str], str] = {}
     pods: list[PodManifest] = []
     for identity, each in objects:
         # A dump of a cluster lists a Deployment, its ReplicaSets and their pods. One is enough.
         if (_owners(each, identity.namespace) - {identity}) & present:
             continue
-        replicas = _pods(each, identity, latest.get(identity, []), room=MAX_PODS - len(pods))
+        identity = _told_apart(identity, kinds)
+        replicas = _pods(each, identity, latest.get(identity, []), MAX_PODS - len(pods), warn)
         pods += replicas
         latest[identity] = [pod for pod in replicas if not pod.deleted]
     if not pods:
@@ -135,8 +140,20 @@ def _owners(field: Field, namespace: str) -> set[_Identity]:
     return {_Identity(_kind(owner), namespace, owner["name"].text) for owner in references}
 
 
+def _told_apart(identity: _Identity, kinds: dict[tuple[str, str], str]) -> _Identity:
+    """`kinds` notes which kind of workload had each name first. The others add theirs to it."""
+    kind, namespace, name = identity
+    while kind != "pod" and kinds.setdefault((namespace, name), kind) != kind:
+        name = f"{name}.{kind}"
+    return _Identity(kind, namespace, name)
+
+
 def _pods(
-    field: Field, identity: _Identity, before: list[PodManifest], room: int
+    field: Field,
+    identity: _Identity,
+    before: list[PodManifest],
+    room: int,
+    warn: Callable[[str], None],
 ) -> list[PodManifest]:
     kind, namespace, name = identity
     ended = kind == "pod" and field["status"]["phase"].text.casefold() in ("succeeded", "failed")
@@ -147,6 +164,8 @@ def _pods(
     if count > room:
         raise field.error(f"brings the number of pods over the limit of {MAX_PODS}")
     pod = read_pod(template, name, namespace)
+    for warning in stray_annotations(field, pod):
+        warn(warning)
     if kind == "pod":
         return [pod]
     first = field["spec"]["ordinals"]["start"].count(0)

@@ -11,11 +11,15 @@ from nri_plugin import config_values as values
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role
+from nri_plugin.placement.quantity import format_bytes
 from nri_plugin.placement.resources import CPU, HUGEPAGES, MEMORY, Resources
 
 MAX_CONTAINERS = 200
 MAX_ANNOTATION_BYTES = 256 << 10
 MAX_NAME = 253
+# A whole pod's memory, and its CPU quota in microseconds, must fit NRI's 64 bits.
+MAX_CPUS = 1_000_000
+MAX_AMOUNT = 16 << 50
 
 _STORAGE = "ephemeral-storage"
 _SECTIONS = ("requests", "limits", "claims")
@@ -68,6 +72,9 @@ def read_amount(name: str, quantity: str) -> tuple[str, int]:
         known = (CPU, MEMORY, _STORAGE, "hugepages-2Mi", "hugepages-1Gi", "nvidia.com/gpu")
         raise ValueError(f"there is no such resource{suggest(name, known)}")
     amount = values.amount(quantity)
+    if amount > (MAX_CPUS if name == CPU else MAX_AMOUNT):
+        limit = f"{MAX_CPUS:,}" if name == CPU else format_bytes(MAX_AMOUNT)
+        raise ValueError(f"{quantity!r} is above the limit of {limit}")
     if "/" in name and amount.denominator != 1:
         raise ValueError(f"{quantity!r} is not a whole number")
     return name, math.ceil(amount * 1000 if name == CPU else amount)

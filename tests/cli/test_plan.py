@@ -5,6 +5,7 @@ import pytest
 from nri_plugin.host.machine_file import load_machine
 from nri_plugin.manifests import read_pods
 from nri_plugin.manifests.pod import Role
+from nri_plugin.manifests.spec import MAX_AMOUNT, MAX_CONTAINERS, MAX_CPUS
 from nri_plugin.monitoring.client import ask
 from nri_plugin.simulation.equipment import equip
 from nri_plugin.simulation.pod import make_pod
@@ -138,3 +139,13 @@ def test_too_many_containers_are_refused(node):
     template = pod("web", container("app", 1))
     many = {**template, "kind": "Deployment", "spec": {"replicas": 2001, "template": template}}
     assert "2000 at most" in failure(node, "plan", "-", stdin=json.dumps(many))
+
+
+def test_the_largest_pod_that_can_be_read_is_planned_with_its_warnings(node, tmp_path):
+    most = {"memory": MAX_AMOUNT, "hugepages-2Mi": MAX_AMOUNT}
+    containers = [container(f"c{n}", MAX_CPUS, most) for n in range(MAX_CONTAINERS)]
+    path = tmp_path / "pod.json"
+    path.write_text(json.dumps(pod("huge", *containers, wishes={"near.c": "eth0"})))
+    done = node.cli("plan", str(path), "--json")
+    assert {row["state"] for row in json.loads(done.stdout)["containers"]} == {"refused"}
+    assert "has no such container" in done.stderr

@@ -144,3 +144,11 @@ def test_refusals_are_tried_again_once_a_whole_workload_has_changed():
         ("delete", "web-3", "refused"),
         ("retry", "db", "exclusive"),
     ]
+
+
+def test_a_stray_annotation_is_pointed_out_and_changes_nothing():
+    stray = pod("db", 2)
+    stray["metadata"]["annotations"] = {"nri-cpuset/exclusive.ap": "false"}
+    done = simulate("--json", *SMALL, pods=[stray])
+    assert "did you mean 'app'" in done.stderr
+    assert story(json.loads(done.stdout)) == [("start", "db", "exclusive")]

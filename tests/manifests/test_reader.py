@@ -56,11 +56,11 @@ def owned_by(kind):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(*documents):
+    def read(*documents, **options):
         path = tmp_path / "pods.yaml"
         text = documents[0] if isinstance(documents[0], str) else yaml.safe_dump_all(documents)
         path.write_bytes(text.encode())
-        return read_pods([path])
+        return read_pods([path], **options)
 
     return read
 
@@ -117,10 +117,53 @@ def read(tmp_path):
             "w-0 -w-0",
             id="a workload is deleted with its pods",
         ),
+        pytest.param(
+            [
+                workload("Deployment"),
+                workload("Job"),
+                workload("Job", parallelism=0),
+                workload("Deployment"),
+            ],
+            "w-0 w.job-0 -w.job-0 w-0",
+            id="kinds that share a name keep their pods apart",
+        ),
     ],
 )
 def test_which_pods_are_found(read, documents, names):
     assert ["-" * each.deleted + each.name for each in read(*documents)] == names.split()
+
+
+OURS = {"annotations": {"nri-cpuset/exclusive": "false"}}
+
+
+@pytest.mark.parametrize(
+    ("document", "warning"),
+    [
+        pytest.param(
+            pod(metadata={"annotations": {"nri-cpuset/exclusive.ap": "false"}}),
+            "default/db has no such container; did you mean 'app'?",
+            id="a misspelt container",
+        ),
+        pytest.param(
+            pod(metadata={"annotations": {"nri-cpuset/near.App": "eth0", "a.io/b.c": ""}}),
+            "",
+            id="a container that exists, and another's annotation",
+        ),
+        pytest.param(workload("Deployment", OURS), "the pod template", id="on a workload"),
+        pytest.param(
+            {**workload("CronJob"), "spec": {"jobTemplate": workload("Job", OURS)}},
+            "the pod template",
+            id="on a CronJob's Job",
+        ),
+        pytest.param(
+            workload("Deployment", OURS, template=pod(metadata=OURS)), "", id="on its pods too"
+        ),
+    ],
+)
+def test_an_annotation_without_effect_gets_a_warning(read, document, warning):
+    warnings = []
+    read(document, warn=warnings.append)
+    assert [each.endswith(warning) for each in warnings] == [True] * bool(warning)
 
 
 def test_generated_names_differ(read):
@@ -216,6 +259,9 @@ def test_a_pod_needs_its_peak_and_its_overhead(read):
         (pod({"name": "a"}, {"name": "a"}), "two containers of one name"),
         (pod(container(limits={"cpu": "2 cores"})), r"containers\[0\].resources.limits.cpu is not"),
         (pod(container(limits={"cpu": -1})), "is negative"),
+        (pod(container(limits={"cpu": "1e15"})), "above the limit of 1,000,000"),
+        (pod(container(limits={"memory": "7Ei"})), "above the limit of 16Pi"),
+        (pod(container(limits={"hugepages-2Mi": "7Ei"})), "above the limit of 16Pi"),
         (pod(container(limits={"cpus": 1})), "did you mean 'cpu'"),
         (pod(container(limits={"cpu": 1, "CPU": 2})), "has cpu twice"),
         (pod(container(limits={"hugepages-0": 1})), "a page size is written"),
