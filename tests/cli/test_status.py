@@ -3,6 +3,7 @@ import pty
 import select
 import signal
 import subprocess
+from itertools import takewhile
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.simulation.node import COMMAND
@@ -47,6 +48,24 @@ def test_384_cpus_fit_80_columns_in_a_pipe(make_node, monkeypatch):
     assert "0.5 requested by 1 container" in picture
     assert "default/web/app" not in picture
     assert "default/web/app" in output(node, "status", "--all")
+
+
+def test_a_long_cpulist_goes_on_in_its_column(make_node, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    node = make_node("epyc-genoa-nps1-384")
+    for pod in [node.run(make_pod(f"p{n}", 2)) for n in range(40)][::2]:
+        pod.delete()
+    scattered = node.run(make_pod("scattered", 340))
+    lines = output(node, "status").splitlines()
+    start = next(n for n, line in enumerate(lines) if "default/scattered/app" in line)
+    first = lines[start].split()[3]
+    indent = " " * lines[start].index(first)
+    rest = takewhile(lambda line: line.startswith(indent), lines[start + 1 :])
+    parts = [first, *map(str.strip, rest)]
+    assert len(str(scattered.cpus())) > 80
+    assert "".join(parts) == str(scattered.cpus())
+    assert all(part.endswith(",") for part in parts[:-1])
+    assert max(map(len, lines)) <= 80
 
 
 def test_watch_follows_changes_and_a_restart(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import click
@@ -23,6 +24,8 @@ _TROUBLES = {
     "store_failing": "The state store cannot be written; see the journal.",
     "history_failing": "The event history cannot be written; see the journal.",
 }
+_CPULIST_WIDTH = 20
+"""Leaves 36 of 80 columns for a name."""
 
 
 def draw(answers: Iterable[Answer | UserError], watch: bool) -> None:
@@ -68,7 +71,8 @@ def overview(status: Answer, width: int) -> Group:
     # A plain string here would have rich load its emoji, a fifth of our start-up.
     parts: list[RenderableType] = [*_heading(status, cpus), Text(), picture]
     if rows := list(_rows(holders, status["held"], shared)):
-        parts += [Text(), columns(("", "Container", "Size", "CPUs", "Node", "Notes"), rows)]
+        notes = "Notes" if any(row[-1] for row in rows) else ""
+        parts += [Text(), columns(("", "Container", "Size", "CPUs", "Node", notes), rows)]
     if problems := list(_problems(status)):
         parts += [Text(), *problems]
     return Group(*parts)
@@ -104,12 +108,32 @@ def _rows(
 ) -> Iterator[Sequence[str | Text]]:
     for index, each in enumerate(holders):
         name, size = printable(each["subject"]), cpu_request(each["millicpus"])
-        notes = ", ".join(_notes(each))
-        yield holder_symbol(index), name, size, each["cpus"], each["numa_nodes"], notes
+        notes = _breakable(", ".join(_notes(each)))
+        yield from _folded(
+            holder_symbol(index), name, size, each["cpus"], each["numa_nodes"], notes
+        )
     for each in held:
-        yield "", printable(each["subject"]), "", each["cpus"], "", "held for its restart"
+        yield from _folded(
+            "", printable(each["subject"]), "", each["cpus"], "", "held for its restart"
+        )
     for each in sorted(shared, key=lambda each: each["subject"]):
         yield "", printable(each["subject"]), cpu_request(each["millicpus"]), "shared", "", ""
+
+
+def _folded(
+    symbol: str | Text, name: str, size: str, cpus: str, nodes: str, notes: str
+) -> Iterator[Sequence[str | Text]]:
+    """A long cpulist goes on in its own column."""
+    first, *rest = _breakable(cpus).split(" ")
+    yield symbol, name, size, first, nodes, notes
+    for part in rest:
+        yield "", "", "", part, "", ""
+
+
+def _breakable(text: str) -> str:
+    """With spaces after commas of long cpulists, which rich would otherwise cut in mid-number."""
+    too_long = f"(?=[0-9,-]{{{_CPULIST_WIDTH + 1}}})"
+    return re.sub(f"{too_long}([0-9,-]{{1,{_CPULIST_WIDTH - 1}}},)", r"\1 ", text)
 
 
 def _notes(container: Answer) -> Iterator[str]:
@@ -127,9 +151,9 @@ def _problems(status: Answer) -> Iterator[Text]:
     for each in status["containers"]:
         if each["problem"]:
             about = printable(f" {each['subject']}: {each['problem']}")
-            yield Text.assemble(("Degraded", "bold red"), about)
+            yield Text.assemble(("Degraded", "bold red"), _breakable(about))
     for each in status["refused"]:
         what = "Resize refused" if each["operation"] == "resize" else "Refused"
         age = duration(status["time"] - each["since"])
         about = printable(f" {each['subject']}, for {age}: {each['problem']}")
-        yield Text.assemble((what, "bold red"), about)
+        yield Text.assemble((what, "bold red"), _breakable(about))
