@@ -10,7 +10,7 @@ from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.changes import change_rules
 from nri_plugin.allocation.events import Event
 from nri_plugin.allocation.layout import USUAL_ROOTS
-from nri_plugin.allocation.records import PodRecord
+from nri_plugin.allocation.records import PodRecord, take_unsaved
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Container
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Qos, Surroundings
@@ -42,7 +42,9 @@ class Node:
         self.locator = Locator(config)
         self.notices = Notices(config.run_dir)
         self._store = Store(config.run_dir)
-        self._loaded: dict[str, PodRecord] | None = self._store.load()
+        self._loaded = self._store.load()
+        """What an earlier run stored, until the first Synchronize has put it in the books."""
+        self._synchronized = False
         self._push_timer: asyncio.TimerHandle | None = None
         self._configure(config, rules)
 
@@ -55,21 +57,15 @@ class Node:
         """Store and report what has been decided. It has to come before the reply."""
         books = self.books
         if touched := books.touched:
-            unsaved, books.touched, books.unsaved = books.unsaved, {}, set()
-            changes: dict[str, PodRecord | None] = {}
-            for uid in touched:
-                pod = books.pods.get(uid)
-                if pod is None:
-                    changes[uid] = None
-                    self.notices.remove(uid)
-                    self.locator.forget(touched[uid].spec)
-                elif pod.claims:
-                    if uid in unsaved:
-                        changes[uid] = PodRecord.of(pod)
-                    if pod.spec.annotations:
-                        self.notices.publish(pod)
-            if changes:
+            books.touched = {}
+            if changes := take_unsaved(books):
                 self._store.save(changes)
+            for uid, pod in touched.items():
+                if uid not in books.pods:
+                    self.notices.remove(uid)
+                    self.locator.forget(pod.spec)
+                elif pod.spec.annotations:
+                    self.notices.publish(pod)
             self.enforcer.targets.touched |= touched
         if events := books.events:
             books.events = []
@@ -81,7 +77,7 @@ class Node:
             self._push_timer.cancel()
             self._push_timer = None
         self.commit()
-        if self._loaded is None and not self.vitals.standby:
+        if self._synchronized:
             self.enforcer.push()
 
     def enforce_soon(self) -> None:
@@ -109,7 +105,8 @@ class Node:
         """Build fresh books from what the runtime runs, and swap them in."""
         old = self.books
         books = Books(old.rules, self.witness, old.placer)
-        recovery.synchronize(books, sandboxes, containers, self.records(), surroundings)
+        with self.witness.one_time_limit():
+            recovery.synchronize(books, sandboxes, containers, self.records(), surroundings)
         books.ended = old.ended
         for uid, before in old.pods.items():
             if pod := books.pods.get(uid):
@@ -118,7 +115,7 @@ class Node:
                 self.locator.forget(before.spec)
         for pod in books.pods.values():
             self.witness.take_note(pod)
-        self.books, self._loaded = books, None
+        self.books, self._loaded, self._synchronized = books, {}, True
         self.find_roots()
         self.notices.remove_all_but(books.touched)
         self.enforcer.start_over(books)
@@ -127,12 +124,12 @@ class Node:
 
     def stand_by(self) -> None:
         """Forget everything: kubelet's policy is in charge of these containers now."""
-        self.vitals.standby = True
+        self.vitals.standby, self._synchronized = True, False
         self.books, self._loaded = Books(self.books.rules, self.witness, self.books.placer), {}
         self.enforcer.start_over(self.books)
 
     def records(self) -> dict[str, PodRecord]:
-        if self._loaded is not None:
+        if not self._synchronized:
             return self._loaded
         return {uid: PodRecord.of(pod) for uid, pod in self.books.pods.items() if pod.claims}
 

@@ -160,7 +160,7 @@ class Plugin:
         node, books = self._node, self._node.books
         try:
             setting = lifecycle.create(books, pod, spec, surroundings)
-            updates = take_updates(books) if books.stale else []
+            updates = take_updates(books)
         except Refusal as refusal:
             raise _refused(refusal) from None
         finally:
@@ -213,7 +213,7 @@ class Plugin:
         node.enforcer.distrust_quota(container.pod.spec.cgroup)
         try:
             own = Update(container.spec.id, resize.request(books, container, size, surroundings))
-            updates = take_updates(books) if books.stale else []
+            updates = take_updates(books)
         except Refusal as refusal:
             raise _refused(refusal) from None
         finally:
@@ -232,7 +232,7 @@ class Plugin:
     def _stop(self, event: Request) -> Reply:
         books = self._node.books
         lifecycle.stop(books, event.container.id)
-        updates = take_updates(books) if books.stale else []
+        updates = take_updates(books)
         self._node.enforce()
         return self._after_barrier(messages.updates_reply(updates)) if updates else b""
 

@@ -1,4 +1,4 @@
-"""Turns a container's size into a grant, by asking placement. Changes nothing by itself."""
+"""Turns a container's size into a grant, by asking placement, and enters the outcome."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ def offer(
     ending: Sequence[Claim] = (),
     take_held: bool = True,
 ) -> Offer:
-    """`count` CPUs, growing or shrinking from `start`. The holds in `ending` count as free."""
+    """`count` CPUs, growing or shrinking from `start`. The holds in `ending` count as free.
+
+    It changes nothing: `accept` does.
+    """
     pod, policy = container.pod, container.wishes.policy
     if not (count or policy.static_memory):
         return Offer(NO_GRANT)
@@ -95,8 +98,8 @@ def offer(
     if holding and count < len(start.cpus):
         holding.pinned = books.witness.pinned_masks(container.spec)
     free = unheld = room.free
-    if books.holds:
-        unheld -= CpuSet.union(hold.grant.cpus for hold in books.holds if hold not in own)
+    if books.held.mask:
+        unheld -= books.held - CpuSet.union(claim.grant.cpus for claim in own)
 
     def among(cpus: CpuSet) -> Placement:
         room.free = cpus
@@ -117,24 +120,26 @@ def offer(
                 raise
         return among(free)
 
+    running = container.spec.id in books.containers
     try:
         placement = place()
     except Refusal as refusal:
-        if refusal.reason is not Reason.NOT_ENOUGH_MEMORY or _needs_more(books, container, size):
+        needs_more = not running or size.memory > container.spec.size.memory
+        if needs_more or refusal.reason is not Reason.NOT_ENOUGH_MEMORY:
             raise
         # It has that memory already, whatever the books say there is room for.
         request.hugepages, policy, for_pod = {}, replace(policy, static_memory=False), False
         placement = replace(place(), mems=start.mems, booking=start.booking)
 
+    if running and (placement.idle.mask or start.idle.mask):
+        # The options may have changed under it, and a thread that runs must keep running.
+        placement.idle = (
+            start.idle if placement.cpus == start.cpus else placement.idle - start.active
+        )
     booking, pages = _split_hugepages(placement.booking) if for_pod else (placement.booking, None)
     order = start.with_cpus(placement.cpus).order if start.cpus else (placement.cpus,)
     grant = Grant(placement.cpus, order if count else (), placement.idle, placement.mems, booking)
     return Offer(grant, placement.why, request.within, pages)
-
-
-def _needs_more(books: Books, container: Container, size: Size) -> bool:
-    """Whether this size takes memory that it is not running on now."""
-    return container.spec.id not in books.containers or size.memory > container.spec.size.memory
 
 
 def accept(books: Books, container: Container, made: Offer, pending: Pending | None = None) -> None:

@@ -49,6 +49,7 @@ class Books:
         self.resized = EMPTY
         """The CPUs of containers that have changed size, and so may want room to grow."""
         self.holds: dict[Claim, Pod] = {}
+        self.held = EMPTY
         self.used: dict[int, Resources] = {}
         self.memory_groups: Counter[NodeSet] = Counter()
 
@@ -90,10 +91,6 @@ class Books:
     def free(self) -> CpuSet:
         """What an exclusive container could get, held CPUs included."""
         return self.grantable - self.taken
-
-    @property
-    def held(self) -> CpuSet:
-        return CpuSet.union(hold.grant.cpus for hold in self.holds)
 
     def pod_for(self, spec: PodSpec) -> Pod:
         pod = self.pods.get(spec.uid)
@@ -143,27 +140,28 @@ class Books:
         if claim.container:
             self.taken -= claim.cpus
             self.resized &= self.taken
+        elif self.holds.pop(claim, None):
+            self.held -= claim.grant.cpus
         self._charge(booked(claim), -1)
         claim.container, claim.grant, claim.pending = container, grant, pending
         self._charge(booked(claim), +1)
         if claim.keep.mask:
             claim.keep &= grant.cpus
-        self.holds.pop(claim, None)
         if container:
             cpus = claim.cpus
             self.taken |= cpus
             if was_resized or (pending and pending.grant.cpus != grant.cpus):
                 self.resized |= cpus
             claim.broken = False
-            if self.holds:
+            if cpus.mask & self.held.mask:
                 self.take_from_holds(cpus)
         elif grant.cpus:
             self.holds[claim] = pod
+            self.held |= grant.cpus
         pod.claims[claim.name] = claim
         self.touch(pod, save=not (pending and _shows_in_spec(claim)))
-        for each in pod.claims.values() if len(pod.claims) > 1 else ():
-            if each.container and each.shares and each.container.neighbours:
-                each.container.confined = True
+        if len(pod.claims) > 1:
+            _confine_sharers(pod)
 
     def drop(self, pod: Pod, claim: Claim) -> None:
         self.assign(pod, claim, None, NO_GRANT)
@@ -191,7 +189,7 @@ class Books:
         """Books with the same room and no pods, in which to try requests out."""
         trial = Books(self.rules, self.witness, self.placer)
         trial.taken, trial.resized, trial.used = self.taken, self.resized, self.used
-        trial.memory_groups = self.memory_groups.copy()
+        trial.held, trial.memory_groups = self.held, self.memory_groups.copy()
         trial.holds = {copy(hold): Pod(pod.spec) for hold, pod in self.holds.items()}
         return trial
 
@@ -199,6 +197,15 @@ class Books:
         """For a trial: what its pods took stays taken."""
         for listing in (self.pods, self.containers, self.touched, self.unsaved, self.events):
             listing.clear()
+
+
+def _confine_sharers(pod: Pod) -> None:
+    """Their pod's cgroup allows their neighbours' exclusive CPUs, so it cannot keep them off."""
+    if exclusive := pod.cpus:
+        for claim in pod.claims.values():
+            container = claim.container
+            if container and not container.confined and claim.shares and exclusive - claim.cpus:
+                container.confined = True
 
 
 def _shows_in_spec(claim: Claim) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from nri_plugin.allocation.admission import accept, offer, wanted_cpus
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.notice import keep_after_notice
 from nri_plugin.allocation.state import Container, Grant
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -16,15 +17,16 @@ def catch_up(books: Books) -> None:
     """Give the waiting whatever room there now is. Held CPUs are not for them."""
     for container in list(books.waiting.values()):
         missing = container.spec.size.whole_cpus - len(container.grant.cpus)
-        if container.claim and not container.claim.pending and missing <= len(books.free):
+        room = len(books.free - books.held)
+        if container.claim and not container.claim.pending and missing <= room:
             with suppress(Refusal):
                 _bring_to_size(books, container, Cause.ROOM, take_held=False)
 
 
-def put_right(books: Books, container: Container, cause: Cause) -> None:
+def put_right(books: Books, container: Container, cause: Cause, *, take_held: bool = True) -> None:
     """Bring it to size now, or report that it has to wait."""
     try:
-        _bring_to_size(books, container, cause, take_held=True)
+        _bring_to_size(books, container, cause, take_held=take_held)
     except Refusal as refusal:
         fall_short(books, container, refusal)
 
@@ -56,6 +58,7 @@ def _bring_to_size(books: Books, container: Container, cause: Cause, *, take_hel
     if count != len(before.cpus):
         # It is too late to refuse a shrink below the must-keep set.
         keep = claim.keep if len(claim.keep) <= count else EMPTY
+        keep = keep_after_notice(books, container, size, count, keep)
         start = _without_broken_cores(books, container)
         made = offer(
             books, container, size, count, start, keep=keep & start.cpus, take_held=take_held

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.state import NO_GRANT, Claim, Grant, Notice, Pod
 from nri_plugin.placement.request import Locality
 from nri_plugin.placement.resources import Booking, Resources
@@ -109,6 +110,16 @@ class PodRecord(Struct, omit_defaults=True):
             running = sum(each.spec.size.millicpus for each in pod.containers.values())
             record.quota = spec.quota_for(running)
         return record
+
+
+def take_unsaved(books: Books) -> dict[str, PodRecord | None]:
+    """What brings the store up to date. None is for a pod that it no longer needs."""
+    changes = {
+        uid: PodRecord.of(pod) if (pod := books.pods.get(uid)) and pod.claims else None
+        for uid in books.unsaved
+    }
+    books.unsaved.clear()
+    return changes
 
 
 def _stored(booking: Booking) -> StoredBooking | None:

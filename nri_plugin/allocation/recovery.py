@@ -117,8 +117,19 @@ def _take_on(
 
     # Shrinks first, since they make room.
     unknown = set(new)
+    # One that still has all it had can wait, as it may have before, and so leaves holds alone.
+    patient = {
+        container for container, stored in guaranteed if stored and causes[container] is cause
+    }
     for container in sorted(causes, key=lambda c: c.spec.size.whole_cpus > len(c.grant.cpus)):
-        step = partial(_finish, books, container, causes[container], container in unknown)
+        step = partial(
+            _finish,
+            books,
+            container,
+            causes[container],
+            unknown=container in unknown,
+            take_held=container not in patient,
+        )
         _isolated(books, container, step)
     for container, stored in arrivals:
         if _spec_is_wrong(books, container, stored):
@@ -146,12 +157,11 @@ def _current_grant(
     if (found := books.witness.cpuset_of(spec)) and found != spec.cpus:
         # An earlier run set its cgroup, and had no chance to tell the runtime.
         container.confined = True
-        if len(found) == count and len(spec.cpus & books.rules.machine.online) != count:
+        in_spec = _charged(books, container, spec.cpus & books.rules.machine.online)
+        if len(_charged(books, container, found)) == count != len(in_spec):
             running_on = found
-    charged = running_on
-    if CpuOption.IDLE_SIBLINGS in container.wishes.policy.options and len(charged) != count:
-        cores = books.rules.machine.cores.values()
-        charged = CpuSet.union(core for core in cores if core & running_on)
+    charged = _charged(books, container, running_on)
+    count = spec.size.holding(charged).whole_cpus
     grant = claim.grant.with_cpus(charged)._replace(idle=charged - running_on, mems=spec.mems)
     if count and len(charged) == count:
         return 2 + bool(spec.size.quota) + bool(charged & books.rules.reserved), grant
@@ -159,6 +169,14 @@ def _current_grant(
     if count and charged and charged <= books.grantable and not books.shareable <= charged:
         return 5, grant
     return 6, claim.grant if count and claim.grant.cpus <= books.grantable else NO_GRANT
+
+
+def _charged(books: Books, container: Container, running_on: CpuSet) -> CpuSet:
+    """With the idle siblings, if it has any."""
+    idles = CpuOption.IDLE_SIBLINGS in container.wishes.policy.options
+    if not idles or len(running_on) == container.spec.size.whole_cpus:
+        return running_on
+    return CpuSet.union(core for core in books.rules.machine.cores.values() if core & running_on)
 
 
 def _reinstate(
@@ -169,7 +187,7 @@ def _reinstate(
     assert claim
     cpus = (grant.cpus & online) - books.taken
     # A cpuset of all that is left is a shared pool, unless someone lifted the quota to go with it.
-    size = container.spec.size
+    size = container.spec.size = container.spec.size.holding(grant.cpus)
     pinned = stored or (len(grant.cpus) == size.whole_cpus and not size.quota)
     if not pinned and not books.shareable - books.taken - cpus:
         cpus = EMPTY
@@ -188,13 +206,15 @@ def _reinstate(
     return Cause.OVERLAP if grant.cpus <= online else Cause.OFFLINE
 
 
-def _finish(books: Books, container: Container, cause: Cause, unknown: bool) -> None:
+def _finish(
+    books: Books, container: Container, cause: Cause, *, unknown: bool, take_held: bool
+) -> None:
     claim, spec = container.claim, container.spec
     assert claim
     before = claim.grant
     if unknown and not before.cpus:
         claim.pod_level = mimics_pod_total(container)
-    put_right(books, container, cause)
+    put_right(books, container, cause, take_held=take_held)
     if claim.grant.cpus != before.cpus:
         return
     if before.cpus and spec.cpus == before.active:

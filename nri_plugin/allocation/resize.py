@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from itertools import islice
 
 from nri_plugin.allocation.admission import (
@@ -16,16 +15,15 @@ from nri_plugin.allocation.admission import (
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.catch_up import at_size, catch_up, override_spec, put_right
 from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
-from nri_plugin.allocation.state import Claim, Container, Notice, Pending, Pod
+from nri_plugin.allocation.state import Claim, Container, Pending, Pod
 from nri_plugin.allocation.workload import NOWHERE, ContainerSpec, Size, Surroundings
 from nri_plugin.placement import refusals
-from nri_plugin.placement.request import Reason, Refusal
+from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 UNCONFIRMED_S = 30.0
-SILENCE_S = 10.0
-"""kubelet repeats a refused resize every second or two, and says nothing when it is reverted."""
 
 
 def request(
@@ -61,7 +59,7 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
     held, before = len(claim.grant.cpus), container.spec.size
     count = held if size.millicpus == before.millicpus else wanted_cpus(container, size)
     if count >= held:
-        _withdraw_notice(books, container)
+        withdraw_notice(books, container)
     if count < len(claim.keep):
         # Here, to spare each of kubelet's retries a scan of the container's threads.
         reusable = CpuSet.of(islice(claim.keep, count))
@@ -70,49 +68,8 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
         size.memory != before.memory and container.wishes.policy.static_memory
     ):
         return Offer(claim.grant, claim.why)
-    if count < held and container.wishes.notice_s:
-        return _offer_after_notice(books, container, claim, size, count)
-    return offer(books, container, size, count, claim.grant, keep=claim.keep)
-
-
-def _offer_after_notice(
-    books: Books, container: Container, claim: Claim, size: Size, count: int
-) -> Offer:
-    now, notice, delay = books.witness.now(), claim.notice, container.wishes.notice_s or 0
-    standing = notice and len(notice.coming.cpus) == count and claim.keep <= notice.coming.cpus
-    if notice and standing and not notice.withdrawn:
-        # The clock may have been set back since.
-        notice = notice._replace(asked=now, deadline=min(notice.deadline, now + delay))
-    else:
-        coming = offer(books, container, size, count, claim.grant, keep=claim.keep).grant
-        # A kubelet that asks less often than we wait would otherwise never get its shrink.
-        gap = now - notice.asked if notice and standing else 0
-        notice = Notice(coming, now + delay, now, patience=min(max(SILENCE_S, 2 * gap), 300))
-        message = f"{claim.grant.active} will become {coming.active or 'the shared pool'}"
-        books.report(
-            Kind.NOTICE_GIVEN, Cause.RESIZED, container.subject, message, claim.grant.active
-        )
-    claim.notice = notice
-    books.touch(container.pod)
-    if now < notice.deadline:
-        until = datetime.fromtimestamp(notice.deadline, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        raise Refusal(
-            Reason.NOTICE,
-            f"the shrink from {claim.grant.active} to {notice.coming.active or 'the shared pool'} "
-            f"is put off until {until}, to give the container {delay:g}s of notice",
-            "kubelet will try again",
-        )
-    return offer(books, container, size, count, claim.grant, keep=notice.coming.cpus)
-
-
-def _withdraw_notice(books: Books, container: Container) -> None:
-    claim = container.claim
-    if claim and claim.notice and not claim.notice.withdrawn:
-        claim.notice = claim.notice._replace(withdrawn=True)
-        books.touch(container.pod)
-        books.report(
-            Kind.NOTICE_WITHDRAWN, Cause.REVERTED, container.subject, "", claim.grant.active
-        )
+    keep = keep_after_notice(books, container, size, count, claim.keep)
+    return offer(books, container, size, count, claim.grant, keep=keep)
 
 
 def confirm(books: Books, container: Container, reported: ContainerSpec) -> None:
@@ -122,8 +79,9 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
         _complete(books, container, claim, claim.pending)
     else:
         # We had given up on this resize, or never heard of it.
-        resized = reported.size.millicpus != spec.size.millicpus
-        spec.size, spec.cpus = reported.size, reported.cpus
+        size = reported.size.holding(container.grant.cpus)
+        resized = size.millicpus != spec.size.millicpus
+        spec.size, spec.cpus = size, reported.cpus
         books.touch(container.pod)
         if claim and resized:
             put_right(books, container, Cause.MISSED)
@@ -184,7 +142,7 @@ def expire(books: Books, pod: Pod) -> None:
             settle(books, claim.container)
         overdue = claim.notice and now - claim.notice.asked >= claim.notice.patience
         if claim.container and overdue and not claim.pending:
-            _withdraw_notice(books, claim.container)
+            withdraw_notice(books, claim.container)
     for name, refused in list(pod.refused.items()):
         if refused.resize and now - refused.last >= UNCONFIRMED_S:
             del pod.refused[name]

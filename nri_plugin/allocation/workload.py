@@ -11,6 +11,8 @@ from nri_plugin.placement.request import Locality
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 DEFAULT_PERIOD_US = 100_000
+MOST_BY_SHARES = 256_000
+"""The largest request, in millicpus, that CPU shares can express."""
 
 
 class Qos(StrEnum):
@@ -51,6 +53,12 @@ class Size(NamedTuple):
     def whole_cpus(self) -> int:
         """The request in CPUs, or 0 unless it is a whole number."""
         return 0 if self.millicpus % 1000 else self.millicpus // 1000
+
+    def holding(self, cpus: CpuSet) -> Size:
+        """Shares stop at 256 CPUs. Once the quota is lifted, only what it holds tells the rest."""
+        if self.millicpus == MOST_BY_SHARES < 1000 * len(cpus) and not self.quota:
+            return self._replace(millicpus=1000 * len(cpus))
+        return self
 
 
 class Device(NamedTuple):

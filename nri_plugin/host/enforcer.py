@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from contextlib import suppress
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.settings import Setting
@@ -21,11 +21,12 @@ from nri_plugin.host.partitions import Partitions
 from nri_plugin.host.systemd import Systemd, Unreachable, properties
 from nri_plugin.topology.cpuset import EMPTY
 
-PATIENCE_S = 0.8
+PATIENCE_S = 0.4
 """How long systemd has before the files are written without it."""
 
+_BATCH = 8
+"""Calls in flight. They cannot be called back, whereas a later value replaces one that is due."""
 _NOTHING = Setting()
-_Changes = list[tuple[str, Setting]]
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,10 @@ class Enforcer:
         self.partitions = Partitions(cgroups)
         self._sender: asyncio.Task[None] | None = None
         self._in_flight: dict[str, Setting] = {}
-        self._sent_at = 0.0
-        self._complaint = ""
+        self._answered = asyncio.Event()
+        self._sender_began = self._batch_began = 0.0
+        self._unreachable = False
+        self._last_write_error = ""
         self.start_over(books)
 
     def start_over(self, books: Books) -> None:
@@ -47,7 +50,7 @@ class Enforcer:
         self._due: dict[str, Setting] = {}
         self._written: dict[str, Setting] = {}
         """In the files, while the property is still due or in flight."""
-        self._partitions_due = True
+        self._shrink_due = self._grow_due = True
         self.partitions.discover(books.roots)
 
     def distrust_quota(self, path: str) -> None:
@@ -81,17 +84,16 @@ class Enforcer:
         """Start on whatever is due."""
         self._find_due()
         if self._sender:
-            if time.monotonic() > self._sent_at + PATIENCE_S:
+            if time.monotonic() > self._sender_began + PATIENCE_S:
                 self._write_outstanding()
-        elif self._due or self._partitions_due:
-            if any(map(self._systemd.manages, self._due)):
-                self._sent_at = time.monotonic()
-                self._sender = asyncio.create_task(self._send())
-            else:
-                self._shrink_partitions()
-                for path, change in self._take_due():
-                    self._write(path, change)
-                self._grow_partitions()
+        elif any(map(self._systemd.manages, self._due)):
+            self._sender_began = time.monotonic()
+            self._sender = asyncio.create_task(self._send())
+        elif self._due or self._grow_due:
+            self._shrink_partitions()
+            for path, change in self._take_due().items():
+                self._write(path, change)
+            self._grow_partitions()
 
     @property
     def busy(self) -> bool:
@@ -99,22 +101,29 @@ class Enforcer:
 
     async def barrier(self, limit: float) -> None:
         """Return once the kernel enforces all that was pushed, within about `limit` seconds."""
+        # Counted from when systemd was asked, so that only one reply has to find it slow.
+        patience = min(limit / 2, PATIENCE_S)
         if self._sender:
-            # Once systemd has been found hanging, later replies need not find it out again.
-            left = self._sent_at + min(limit, PATIENCE_S) - time.monotonic()
+            left = self._sender_began + patience - time.monotonic()
             await asyncio.wait([self._sender], timeout=max(left, 0))
         if self._sender:
             self._write_outstanding()
+            if not self._in_flight.keys().isdisjoint(self._due):
+                # systemd is about to write older values over these, which the sender then undoes.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._batch_began + patience - time.monotonic()):
+                        await self._answered.wait()
 
     async def close(self) -> None:
-        await self.barrier(PATIENCE_S)
+        await self.barrier(2 * PATIENCE_S)
         if self._sender:
             self._sender.cancel()
         await self._systemd.close()
 
     def _find_due(self) -> None:
         revision = self.targets.revise(partitioned=self.partitions.level is not HostIsolation.NONE)
-        self._partitions_due |= revision.repartitioned
+        if revision.repartitioned:
+            self._shrink_due = self._grow_due = True
         for path in revision.dropped:
             self.distrust(path)
         for path, setting in revision.settings.items():
@@ -125,70 +134,74 @@ class Enforcer:
             else:
                 self._due.pop(path, None)
 
-    def _take_due(self) -> _Changes:
-        """The changes: those that only give CPUs up first, and those that only take them last."""
-        giving: _Changes = []
-        swapping: _Changes = []
-        taking: _Changes = []
-        due, self._due = self._due, {}
-        for path, setting in due.items():
-            before = self._applied.pop(path, _NOTHING)
+    def _take_due(self, most: int | None = None) -> dict[str, Setting]:
+        """What has to change on each of the first `most` cgroups."""
+        changes = {}
+        for path in sorted(self._due, key=self._turn)[:most]:
+            setting, before = self._due.pop(path), self._applied.pop(path, _NOTHING)
             # systemd would invent a slice that does not exist, and leave its drop-in behind.
             in_doubt = before is _NOTHING or self._systemd.manages(path)
             if in_doubt and not self._cgroups.exists(path):
                 continue
             if path in self.targets.settings:
                 self._applied[path] = setting
-            old, new = before.cpus.mask, setting.cpus.mask
             change = Setting(
-                EMPTY if new == old else setting.cpus,
+                EMPTY if setting.cpus.mask == before.cpus.mask else setting.cpus,
                 EMPTY if setting.mems.mask == before.mems.mask else setting.mems,
                 0 if setting.quota == before.quota else setting.quota,
                 setting.period,
             )
             if change.cpus.mask or change.mems.mask or change.quota:
-                rank = giving if not (old and new & ~old) else swapping if old & ~new else taking
-                rank.append((path, change))
-        return giving + swapping + taking
+                changes[path] = change
+        return changes
+
+    def _turn(self, path: str) -> int:
+        """Cgroups that only give CPUs up go first, and those that only take them last."""
+        old, new = self._applied.get(path, _NOTHING).cpus.mask, self._due[path].cpus.mask
+        return 0 if not (old and new & ~old) else 1 if old & ~new else 2
 
     async def _send(self) -> None:
+        overdue = asyncio.get_running_loop().call_later(PATIENCE_S, self._write_outstanding)
         try:
-            while self._due or self._partitions_due:
+            while self._due:
                 self._shrink_partitions()
-                changes = self._take_due()
-                self._in_flight, self._sent_at = dict(changes), time.monotonic()
-                units = [
-                    (p, properties(change)) for p, change in changes if self._systemd.manages(p)
-                ]
-                overdue = asyncio.get_running_loop().call_later(PATIENCE_S, self._write_outstanding)
-                try:
-                    errors = await self._systemd.set(units)
-                finally:
-                    overdue.cancel()
-                self._written.clear()
-                for path, change in changes:
-                    if path in errors or not self._systemd.manages(path):
-                        self._write(path, change)
-                if not self._due:
-                    self._grow_partitions()
-                if self._complaint and units:
-                    log.info("systemd answers again")
-                    self._complaint = ""
+                await self._send_batch()
+            self._written.clear()
+            self._grow_partitions()
         except Unreachable as error:
-            if not self._complaint:
-                self._complaint = str(error)
+            if not self._unreachable:
+                self._unreachable = True
                 log.warning("cannot reach systemd, so writing cgroup files directly: %s", error)
             self._write_outstanding()
-            self._owe(self._in_flight)
+            for path in self._in_flight:  # They are owed again, at the next push.
+                self._applied.pop(path, None)
+                if path in self.targets.settings:
+                    self._due[path] = self.targets.settings[path]
         finally:
+            overdue.cancel()
             self._sender, self._in_flight = None, {}
+            self._answered.set()
 
-    def _owe(self, paths: Iterable[str]) -> None:
-        """Their properties are still to be set, at the next push."""
-        for path in paths:
-            self._applied.pop(path, None)
-            if path in self.targets.settings:
-                self._due[path] = self.targets.settings[path]
+    async def _send_batch(self) -> None:
+        changes = self._in_flight = self._take_due(_BATCH)
+        self._batch_began = time.monotonic()
+        self._answered.clear()
+        units = {p: properties(change) for p, change in changes.items() if self._systemd.manages(p)}
+        errors = await self._systemd.set(list(units.items()))
+        self._in_flight = {}
+        for path, change in changes.items():
+            if path in errors or path not in units:
+                self._write(path, change)
+        if self._written:
+            # systemd has written over these; and if it was slow, it may have reloaded them all.
+            slow = time.monotonic() > self._batch_began + PATIENCE_S
+            for path in list(self._written) if slow else changes:
+                self._written.pop(path, None)
+            self._write_outstanding()
+        self._answered.set()
+        if self._unreachable and units:
+            self._unreachable = False
+            log.info("systemd answers again")
 
     def _write_outstanding(self) -> None:
         self._shrink_partitions()
@@ -206,16 +219,17 @@ class Enforcer:
             self._cgroups.write(path, setting)
         except OSError as error:
             # The self-check will find it wrong, try again and count it.
-            if self._cgroups.exists(path) and self._complaint != str(error):
-                self._complaint = str(error)
+            if self._cgroups.exists(path) and self._last_write_error != str(error):
+                self._last_write_error = str(error)
                 log.error("cannot write to the cgroup %s: %s", path, error)
 
     def _shrink_partitions(self) -> None:
-        if self._partitions_due and self.partitions.in_use:
+        if self._shrink_due and self.partitions.in_use:
             self.partitions.shrink(self.targets.partitions)
+        self._shrink_due = False
 
     def _grow_partitions(self) -> None:
-        if self._partitions_due and self.partitions.in_use:
-            self._shrink_partitions()  # What is wanted may have changed while systemd worked.
+        self._shrink_partitions()  # What is wanted may have changed while systemd worked.
+        if self._grow_due and self.partitions.in_use:
             self.partitions.grow(self.targets.partitions)
-        self._partitions_due = False
+        self._grow_due = False

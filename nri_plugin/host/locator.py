@@ -12,15 +12,20 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from nri_plugin.allocation.workload import ContainerSpec, Device, PodSpec, Qos, Surroundings
+from nri_plugin.allocation.workload import (
+    NOWHERE,
+    ContainerSpec,
+    Device,
+    PodSpec,
+    Qos,
+    Surroundings,
+)
 from nri_plugin.config import Config
 from nri_plugin.host.assignments import WHOLE_POD, Assignments, ByContainer, Unanswered
 from nri_plugin.host.devices import Devices, is_privileged
 from nri_plugin.host.interfaces import Interfaces
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality
-
-_NOTHING = Surroundings()
 
 # How long after asking a kubelet without devices may still surprise us. Making the sandbox
 # usually takes longer, so nothing waits.
@@ -73,7 +78,7 @@ class Locator:
         """The container's surroundings, or None if `find` must be awaited."""
         questions = self._questions(pod, container.devices, near)
         if not questions:
-            return _NOTHING
+            return NOWHERE
         lookups = self._pods.get(pod.uid, {})
         localities: tuple[Locality, ...] = ()
         for question in questions:

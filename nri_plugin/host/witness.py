@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nri_plugin.allocation.state import Pod
@@ -23,6 +24,7 @@ class HostWitness:
     def __init__(self, cgroups: Cgroups, host_root: Path) -> None:
         self._cgroups = cgroups
         self._proc = str(host_root / "proc")
+        self._seconds_left: float | None = None
 
     def now(self) -> float:
         return time.time()
@@ -57,21 +59,33 @@ class HostWitness:
         found = self._cgroups[container.cgroup].quota if container.cgroup else None
         return max(found[0], 0) if found else 0
 
+    @contextmanager
+    def one_time_limit(self) -> Iterator[None]:
+        """For a reply that may shrink many containers. Each gets half of the time that is left."""
+        self._seconds_left = SCAN_SECONDS
+        try:
+            yield
+        finally:
+            self._seconds_left = None
+
     def pinned_masks(self, container: ContainerSpec) -> tuple[CpuSet, ...]:
-        deadline = time.monotonic() + SCAN_SECONDS
-        lists = set()
-        for thread in _from_both_ends(self._threads(container.cgroup, deadline)):
+        began = time.monotonic()
+        seconds = SCAN_SECONDS if self._seconds_left is None else self._seconds_left / 2
+        deadline, lists = began + seconds, set()
+        # The container can make as many cgroups as it likes, so listing gets half of the time.
+        for thread in _from_both_ends(self._threads(container.cgroup, began + seconds / 2)):
             if time.monotonic() > deadline:
                 break
             if allowed := _ALLOWED.search(read_text(f"{self._proc}/{thread}/status") or ""):
                 lists.add(allowed[1])
+        if self._seconds_left is not None:
+            self._seconds_left -= time.monotonic() - began
         return tuple(filter(None, map(CpuSet.parse_or_empty, sorted(lists))))
 
     def _threads(self, cgroup: str, deadline: float) -> list[int]:
         threads: list[int] = []
         unread = [cgroup] if cgroup else []
-        # The container can make as many cgroups as it likes, so listing gets half of the time.
-        while unread and time.monotonic() < deadline - SCAN_SECONDS / 2:
+        while unread and time.monotonic() < deadline:
             path = unread.pop()
             unread += self._cgroups.children(path)
             try:

@@ -11,6 +11,7 @@ from nri_plugin.allocation.layout import container_cgroup, pod_cgroup
 from nri_plugin.allocation.settings import Setting, Update
 from nri_plugin.allocation.workload import (
     DEFAULT_PERIOD_US,
+    MOST_BY_SHARES,
     ContainerSpec,
     Device,
     Phase,
@@ -82,9 +83,6 @@ def container_spec(container: nri_pb2.Container, pod: PodSpec, phase: Phase) -> 
             spec.hugepages = _hugepages(resources.hugepage_limits)
         if linux.devices:
             spec.devices = tuple(Device(d.type, d.major, d.minor, d.path) for d in linux.devices)
-        if spec.size.millicpus == 256_000 and not spec.size.quota and len(spec.cpus) > 256:
-            # Shares stop at 256 CPUs, and we have lifted the quota that told the rest.
-            spec.size = spec.size._replace(millicpus=1000 * len(spec.cpus))
     return spec
 
 
@@ -98,7 +96,7 @@ def size_of(resources: nri_pb2.LinuxResources) -> Size:
     period = cpu.period.value or DEFAULT_PERIOD_US
     millicpus = -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0
     if shares >= _MOST_SHARES:
-        millicpus = max(256_000, quota * 1000 // period)
+        millicpus = max(MOST_BY_SHARES, quota * 1000 // period)
     return Size(millicpus, max(resources.memory.limit.value, 0), quota, period)
 
 

@@ -65,3 +65,12 @@ def test_memory_that_no_longer_fits_stops_only_a_resize_that_asks_for_more(stati
     assert len(world.cpus("a")) == 3
     with pytest.raises(Refusal, match="NotEnoughMemory"):
         world.resize("a", 3, memory=801 * MI)
+
+
+@pytest.mark.parametrize(("before", "after"), [((), ("idle-siblings",)), (("idle-siblings",), ())])
+def test_a_change_of_options_does_not_change_which_threads_run(before, after):
+    world = World(rules(M16, "0,8", *before, static_memory=True))
+    running = world.run("a", 4)
+    world.restart(new_rules=rules(M16, "0,8", *after, static_memory=True))
+    assert world.resize("a", 4, memory=2 * MI) == running
+    assert running <= world.resize("a", 6, memory=2 * MI)

@@ -137,3 +137,37 @@ def test_a_bug_with_one_container_spares_the_others(away, monkeypatch):
     away.restart()
     assert "ZeroDivisionError" in away.container("a").problem
     assert len(away.cpus("b")) == 2
+
+
+@pytest.mark.parametrize("options", ["full-pcpus-only", "idle-siblings"])
+@pytest.mark.parametrize("keep_store", [True, False])
+def test_a_container_larger_than_shares_can_say_keeps_its_size(options, keep_store):
+    world = World(rules(grid(sockets=2, cores=96)))
+    world.pod("a", 300, cpu_options=options)
+    before = world.run("a", 300)
+    spec = world.running["a/app"]
+    spec.size = spec.size._replace(millicpus=256_000)
+    world.restart(keep_store)
+    assert (world.cpus("a"), len(world.books.taken)) == (before, 300)
+
+
+def test_a_restart_does_not_give_held_cpus_to_a_container_that_waits():
+    world = World(rules(M16, "0,8"))
+    held = world.run("crashing", 4)
+    world.run("big", 10)
+    world.down = True
+    world.run("waiting", 4)
+    world.restart()
+    world.stop("crashing")
+    world.restart()
+    assert world.run("crashing", 4) == held
+
+
+def test_idle_siblings_that_were_pinned_late_stay_when_the_store_is_lost():
+    world = World(rules(M16, "0,8", "idle-siblings"))
+    world.run("low", 4)
+    before = world.run("a", 4)
+    world.delete("low")
+    world.running["a/app"].cpus = cpus("")  # Only its cgroup has them.
+    world.restart(keep_store=False)
+    assert world.cpus("a") == before

@@ -4,7 +4,6 @@ from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Refusal
-from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M8, M16, M32, MI, World, cpus, rules
 
 
@@ -129,57 +128,6 @@ def test_a_memory_resize_is_booked_and_takes_no_node_away():
     world.resize("a", 2, memory=100 * MI)
     assert world.running["a/app"].mems == mems
     assert M32.nodes_of(world.run("c", 2, memory=200 * MI)) == mems
-
-
-@pytest.fixture
-def announced():
-    world = World()
-    world.pod("a", 4, scale_down_delay="5s")
-    world.run("a", 4)
-    with pytest.raises(Refusal, match="put off until 1970-01-01T00:16:45Z"):
-        world.resize("a", 2)
-    return world
-
-
-def test_a_shrink_with_notice_waits_and_then_gives_what_was_announced(announced):
-    coming = announced.container("a").claim.notice.coming.cpus
-    announced.wait(4)
-    announced.restart()
-    with pytest.raises(Refusal, match="00:16:45Z"):
-        announced.resize("a", 2)
-    announced.wait(1)
-    announced.pinned[announced.running["a/app"].id] = map(str, announced.cpus("a") - coming)
-    assert announced.resize("a", 2) == coming
-
-
-def test_a_notice_that_kubelet_stops_asking_for_is_withdrawn(announced):
-    announced.wait(10)
-    assert announced.kinds("a")[-1] is Kind.NOTICE_WITHDRAWN
-    with pytest.raises(Refusal, match="put off"):
-        announced.resize("a", 2)
-
-
-def test_a_kubelet_that_asks_seldom_still_gets_its_shrink(announced):
-    announced.wait(60)
-    with pytest.raises(Refusal, match="put off"):
-        announced.resize("a", 2)
-    announced.wait(60)
-    assert len(announced.resize("a", 2)) == 2
-
-
-def test_growth_withdraws_a_notice_and_does_not_wait(announced):
-    assert len(announced.resize("a", 6)) == 6
-    assert Kind.NOTICE_WITHDRAWN in announced.kinds("a")
-
-
-def test_a_must_keep_set_that_contradicts_a_notice_starts_a_new_one(announced):
-    kept = max(announced.cpus("a") - announced.container("a").claim.notice.coming.cpus)
-    announced.keep("a", kept)
-    announced.wait(5)
-    with pytest.raises(Refusal, match="put off"):
-        announced.resize("a", 2)
-    announced.wait(5)
-    assert CpuSet.of([kept]) <= announced.resize("a", 2)
 
 
 def test_idle_siblings_stay_out_of_the_pool_through_resizes_and_a_lost_store():

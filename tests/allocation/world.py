@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from nri_plugin.allocation import lifecycle, recovery, resize
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.catch_up import catch_up
 from nri_plugin.allocation.changes import change_rules
 from nri_plugin.allocation.layout import parent
-from nri_plugin.allocation.records import PodRecord
+from nri_plugin.allocation.records import take_unsaved
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting, take_updates
 from nri_plugin.allocation.targets import Targets
@@ -181,6 +182,7 @@ class World:
         self.clock += seconds
         for pod in self.books.pods.values():
             resize.expire(self.books, pod)
+        catch_up(self.books)
         self.enforce()
 
     def keep(self, key, cpulist):
@@ -201,11 +203,10 @@ class World:
     def enforce(self):
         books = self.books
         self.targets.touched |= books.touched
-        for uid in books.unsaved:
-            self.stored.pop(uid, None)
-            if uid in books.pods and books.pods[uid].claims:
-                self.stored[uid] = PodRecord.of(books.pods[uid])
-        books.touched, books.unsaved = {}, set()
+        self.stored = {
+            uid: each for uid, each in (self.stored | take_unsaved(books)).items() if each
+        }
+        books.touched = {}
         self.targets.revise(partitioned=False)
         wanted = dict(self.targets.settings)
         for path, setting in wanted.items():

@@ -21,7 +21,7 @@ BURSTABLE = "kubepods-burstable.slice"
 
 class StandInSystemd:
     def __init__(self, node):
-        self.node, self.calls, self.allowed = node, [], {}
+        self.node, self.calls, self.given, self.allowed = node, [], [], {}
         self.responsive = threading.Event()
         self.responsive.set()
         for directory in ("systemd/system", "dbus"):
@@ -58,6 +58,7 @@ class StandInSystemd:
             self.calls.append((unit, name))
             if name == "AllowedCPUs":
                 self.allowed[unit] = CpuSet(int.from_bytes(value, "little"))
+                self.given.append(self.allowed[unit])
                 self.node.cgroups.write(cgroup, "cpuset.cpus", self.allowed[unit])
             else:
                 self.node.cgroups.set_quota(cgroup, 0 if value == 2**64 - 1 else value // 10)
@@ -111,6 +112,22 @@ def test_while_systemd_hangs_files_are_written_and_properties_follow(running):
     assert node.shared_cpus() == pool
     systemd.responsive.set()
     wait_until(lambda: systemd.allowed[BURSTABLE] == pool)
+
+
+def test_a_wide_pool_that_systemd_has_not_got_to_is_replaced_by_the_narrow_one(running):
+    node, systemd = running
+    pod = node.run(make_pod("db", 2))
+    sharers = [node.run(make_pod(f"f{number}", 0.1)) for number in range(30)]
+    units, pool = [each.cgroup.rpartition("/")[2] for each in sharers], M16.online - pod.cpus()
+    wait_until(lambda: all(systemd.allowed.get(unit) == pool for unit in units))
+    systemd.responsive.clear()
+    systemd.given.clear()
+    pod.restart()
+    assert all(each.cpus() == pool for each in sharers)
+    systemd.responsive.set()
+    wait_until(lambda: pool in systemd.given)
+    wait_until(lambda: all(systemd.allowed[unit] == pool for unit in units))
+    assert 0 < systemd.given.count(M16.online) <= 8
 
 
 def test_without_a_bus_files_are_written_and_properties_follow(host):

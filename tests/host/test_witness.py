@@ -1,10 +1,12 @@
+import itertools
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from nri_plugin.allocation.workload import ContainerSpec, Phase, Size
 from nri_plugin.host.cgroups import Cgroups
-from nri_plugin.host.witness import HostWitness
+from nri_plugin.host.witness import SCAN_SECONDS, HostWitness
 from tests.trees import write_tree
 
 CGROUP = "sys/fs/cgroup/pod/app"
@@ -46,3 +48,14 @@ def test_masks_come_from_sub_cgroups_too_and_threads_may_have_ended(tmp_path, wi
         files[f"proc/{thread}/status"] = f"Name:\tapp\nCpus_allowed_list:\t{allowed}\n"
     write_tree(tmp_path, files)
     assert list(map(str, witness.pinned_masks(container))) == ["2-5", "3"]
+
+
+def test_scans_for_one_reply_share_one_time_limit(tmp_path, monkeypatch, witness, container):
+    threads = "\n".join(map(str, range(1000)))
+    write_tree(tmp_path, {f"{CGROUP}/cgroup.threads": threads})
+    clock = itertools.count(step=0.001)
+    monkeypatch.setattr("nri_plugin.host.witness.time", SimpleNamespace(monotonic=clock.__next__))
+    with witness.one_time_limit():
+        for _ in range(10):
+            witness.pinned_masks(container)
+    assert SCAN_SECONDS / 2 < next(clock) < SCAN_SECONDS * 1.1

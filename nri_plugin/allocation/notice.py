@@ -1,0 +1,59 @@
+"""Notice of a shrink: announce the coming CPUs, and refuse until the delay has passed."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+
+from nri_plugin.allocation.admission import offer
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.state import Container, Notice
+from nri_plugin.allocation.workload import Size
+from nri_plugin.placement.request import Reason, Refusal
+from nri_plugin.topology.cpuset import CpuSet
+
+SILENCE_S = 10.0
+"""kubelet repeats a refused resize every second or two, and says nothing when it is reverted."""
+_LONGEST_SILENCE_S = 300.0
+
+
+def keep_after_notice(
+    books: Books, container: Container, size: Size, count: int, keep: CpuSet
+) -> CpuSet:
+    """What a change to `count` CPUs has to keep. Raises a Refusal while its notice runs."""
+    claim, delay = container.claim, container.wishes.notice_s
+    if not (delay and claim and count < len(claim.grant.cpus)):
+        return keep
+    now, notice, active = books.witness.now(), claim.notice, claim.grant.active
+    standing = notice and len(notice.coming.cpus) == count and keep <= notice.coming.cpus
+    if notice and standing and not notice.withdrawn:
+        # The clock may have been set back since.
+        notice = notice._replace(asked=now, deadline=min(notice.deadline, now + delay))
+    else:
+        coming = offer(books, container, size, count, claim.grant, keep=keep).grant
+        # A kubelet that asks less often than we wait would otherwise never get its shrink.
+        gap = now - notice.asked if notice and standing else 0
+        notice = Notice(coming, now + delay, now, min(max(SILENCE_S, 2 * gap), _LONGEST_SILENCE_S))
+        message = f"{active} will become {coming.active or 'the shared pool'}"
+        books.report(Kind.NOTICE_GIVEN, Cause.RESIZED, container.subject, message, active)
+    claim.notice = notice
+    books.touch(container.pod)
+    if now < notice.deadline:
+        until = datetime.fromtimestamp(notice.deadline, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        raise Refusal(
+            Reason.NOTICE,
+            f"the shrink from {active} to {notice.coming.active or 'the shared pool'} "
+            f"is put off until {until}, to give the container {delay:g}s of notice",
+            "kubelet will try again",
+        )
+    return notice.coming.cpus
+
+
+def withdraw_notice(books: Books, container: Container) -> None:
+    claim = container.claim
+    if claim and claim.notice and not claim.notice.withdrawn:
+        claim.notice = claim.notice._replace(withdrawn=True)
+        books.touch(container.pod)
+        books.report(
+            Kind.NOTICE_WITHDRAWN, Cause.REVERTED, container.subject, "", claim.grant.active
+        )

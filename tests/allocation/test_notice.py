@@ -1,0 +1,85 @@
+import pytest
+
+from nri_plugin.allocation.events import Kind
+from nri_plugin.placement.request import Refusal
+from nri_plugin.topology.cpuset import CpuSet
+from tests.allocation.world import World
+
+
+@pytest.fixture
+def announced():
+    world = World()
+    world.pod("a", 4, scale_down_delay="5s")
+    world.run("a", 4)
+    with pytest.raises(Refusal, match="put off until 1970-01-01T00:16:45Z"):
+        world.resize("a", 2)
+    return world
+
+
+def test_a_shrink_with_notice_waits_and_then_gives_what_was_announced(announced):
+    coming = announced.container("a").claim.notice.coming.cpus
+    announced.wait(4)
+    announced.restart()
+    with pytest.raises(Refusal, match="00:16:45Z"):
+        announced.resize("a", 2)
+    announced.wait(1)
+    announced.pinned[announced.running["a/app"].id] = map(str, announced.cpus("a") - coming)
+    assert announced.resize("a", 2) == coming
+
+
+def test_a_notice_that_kubelet_stops_asking_for_is_withdrawn(announced):
+    announced.wait(10)
+    assert announced.kinds("a")[-1] is Kind.NOTICE_WITHDRAWN
+    with pytest.raises(Refusal, match="put off"):
+        announced.resize("a", 2)
+
+
+def test_a_kubelet_that_asks_seldom_still_gets_its_shrink(announced):
+    announced.wait(60)
+    with pytest.raises(Refusal, match="put off"):
+        announced.resize("a", 2)
+    announced.wait(60)
+    assert len(announced.resize("a", 2)) == 2
+
+
+def test_growth_withdraws_a_notice_and_does_not_wait(announced):
+    assert len(announced.resize("a", 6)) == 6
+    assert Kind.NOTICE_WITHDRAWN in announced.kinds("a")
+
+
+def test_a_must_keep_set_that_contradicts_a_notice_starts_a_new_one(announced):
+    kept = max(announced.cpus("a") - announced.container("a").claim.notice.coming.cpus)
+    announced.keep("a", kept)
+    announced.wait(5)
+    with pytest.raises(Refusal, match="put off"):
+        announced.resize("a", 2)
+    announced.wait(5)
+    assert CpuSet.of([kept]) <= announced.resize("a", 2)
+
+
+def test_a_shrink_that_passes_while_we_are_away_still_waits_for_its_deadline(announced):
+    before, coming = announced.cpus("a"), announced.container("a").claim.notice.coming.cpus
+    announced.wait(2)
+    announced.down = True
+    announced.resize("a", 2)
+    announced.pinned[announced.running["a/app"].id] = [str(before - coming)]
+    announced.restart()
+    announced.wait(2)
+    assert (announced.cpus("a"), announced.throttled("a")) == (before, False)
+    announced.wait(1)
+    assert (announced.cpus("a"), announced.container("a").problem) == (coming, "")
+
+
+@pytest.mark.parametrize(("size", "left"), [(2, 2), (1.5, 0)])
+def test_a_shrink_first_asked_for_while_we_are_away_gets_its_notice(size, left):
+    world = World()
+    world.pod("a", 4, scale_down_delay="30s")
+    before = world.run("a", 4)
+    world.down = True
+    world.resize("a", size)
+    world.restart()
+    for _ in range(10):
+        assert world.cpus("a") == before
+        world.wait(3)
+    assert len(world.books.taken) == left
+    assert world.kinds("a").count(Kind.NOTICE_GIVEN) == 1
