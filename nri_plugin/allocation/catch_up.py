@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from nri_plugin.allocation.admission import accept, offer, wanted_cpus
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
@@ -16,11 +14,16 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 def catch_up(books: Books) -> None:
     """Give the waiting whatever room there now is. Held CPUs are not for them."""
     for container in list(books.waiting.values()):
-        missing = container.spec.size.whole_cpus - len(container.grant.cpus)
+        claim, count = container.claim, container.spec.size.whole_cpus
         room = len(books.free - books.held)
-        if container.claim and not container.claim.pending and missing <= room:
-            with suppress(Refusal):
-                _bring_to_size(books, container, Cause.ROOM, take_held=False)
+        if not claim or claim.pending or count - len(claim.grant.cpus) > room:
+            continue
+        if claim.notice and not claim.notice.withdrawn and len(claim.notice.coming.cpus) != count:
+            continue  # kubelet is asking for yet another size.
+        try:
+            _bring_to_size(books, container, Cause.ROOM, take_held=False)
+        except Refusal as refusal:
+            container.problem = _shortfall(container, refusal)
 
 
 def put_right(books: Books, container: Container, cause: Cause, *, take_held: bool = True) -> None:
@@ -32,11 +35,15 @@ def put_right(books: Books, container: Container, cause: Cause, *, take_held: bo
 
 
 def fall_short(books: Books, container: Container, refusal: Refusal) -> None:
-    grant, asked = container.grant, container.spec.size.millicpus / 1000
-    runs = f"on {len(grant.cpus)} CPUs" if grant.cpus else "in the shared pool"
-    container.problem = f"asks for {asked:g} CPUs but runs {runs}: {refusal.problem}"
+    container.problem, cpus = _shortfall(container, refusal), container.grant.active
     books.waiting[container.spec.id] = container
-    books.report(Kind.DEGRADED, refusal.reason, container.subject, container.problem, grant.active)
+    books.report(Kind.DEGRADED, refusal.reason, container.subject, container.problem, cpus)
+
+
+def _shortfall(container: Container, refusal: Refusal) -> str:
+    held, asked = len(container.grant.cpus), container.spec.size.millicpus / 1000
+    runs = f"on {held} CPUs" if held else "in the shared pool"
+    return f"asks for {asked:g} CPUs but runs {runs}: {refusal.problem}"
 
 
 def at_size(books: Books, container: Container) -> None:

@@ -58,7 +58,7 @@ def request(
 def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offer:
     held, before = len(claim.grant.cpus), container.spec.size
     count = held if size.millicpus == before.millicpus else wanted_cpus(container, size)
-    if count >= held:
+    if size.whole_cpus >= held:
         withdraw_notice(books, container)
     if count < len(claim.keep):
         # Here, to spare each of kubelet's retries a scan of the container's threads.

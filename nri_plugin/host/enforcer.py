@@ -109,10 +109,11 @@ class Enforcer:
         if self._sender:
             self._write_outstanding()
             if not self._in_flight.keys().isdisjoint(self._due):
-                # systemd is about to write older values over these, which the sender then undoes.
+                # systemd is about to write older values over these.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._batch_began + patience - time.monotonic()):
                         await self._answered.wait()
+                self._write_outstanding()
 
     async def close(self) -> None:
         await self.barrier(2 * PATIENCE_S)
@@ -207,7 +208,9 @@ class Enforcer:
         self._shrink_partitions()
         for path in self._in_flight | self._due:
             setting = self._due.get(path) or self.targets.settings.get(path)
-            if setting and self._written.get(path) != setting and self._cgroups.exists(path):
+            may_be_undone = path in self._in_flight and path in self._due
+            needed = may_be_undone or self._written.get(path) != setting
+            if setting and needed and self._cgroups.exists(path):
                 self._write(path, setting)
                 self._written[path] = setting
                 if path in self._due:

@@ -3,7 +3,7 @@ import pytest
 from nri_plugin.allocation.events import Kind
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
-from tests.allocation.world import World
+from tests.allocation.world import MI, World
 
 
 @pytest.fixture
@@ -83,3 +83,30 @@ def test_a_shrink_first_asked_for_while_we_are_away_gets_its_notice(size, left):
         world.wait(3)
     assert len(world.books.taken) == left
     assert world.kinds("a").count(Kind.NOTICE_GIVEN) == 1
+
+
+@pytest.fixture
+def shrunk_while_away():
+    world = World()
+    world.pod("a", 4, scale_down_delay="5s")
+    world.run("a", 4)
+    world.down = True
+    world.resize("a", 2)
+    world.restart()
+    return world
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_further_shrink_takes_over_such_a_notice(shrunk_while_away, size):
+    for _ in range(2):
+        with pytest.raises(Refusal, match="put off"):
+            shrunk_while_away.resize("a", size)
+        shrunk_while_away.wait(3)
+    assert len(shrunk_while_away.resize("a", size)) == size
+
+
+def test_a_change_of_memory_alone_leaves_such_a_notice_standing(shrunk_while_away):
+    shrunk_while_away.wait(3)
+    shrunk_while_away.resize("a", 2, memory=2 * MI)
+    shrunk_while_away.wait(3)
+    assert len(shrunk_while_away.cpus("a")) == 2
