@@ -93,6 +93,9 @@ def loaded(options: Options) -> Iterator[Row]:
         yield Row("Loaded: busiest 100 ms", peak, "m")
         yield Row("Loaded: CPU for each pod's life", each * 1000, " ms")
         yield Row("Loaded: peak memory, a restart included", bench.memory_mib("VmHWM"), " MiB")
+        bench.node.daemon.kill()
+        bench.node.daemon.start(wait=False)
+        yield Row("Starting: busiest 100 ms", _cpu_use(bench, 2, lambda: time.sleep(0.01))[1], "m")
 
 
 def _populate(bench: Rig, containers: int) -> None:

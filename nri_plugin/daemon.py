@@ -72,6 +72,7 @@ class Daemon:
         self._session = Session(node.config.nri_socket, plugin, self._monitor.observe)
         self._check = rounds.SelfCheck(node, self._resynchronize)
         self._follower = follower.Follower(node, config_path, shape, self._session.reconnect)
+        self._pod_resources = PodResourcesServer(node.config, lambda: Allocations.of(node.books))
         self._ready, self._stopping, self._reloading = (asyncio.Event() for _ in range(3))
 
     async def run(self) -> None:
@@ -80,14 +81,11 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stopping.set)
         await self._follower.start()
-        pod_resources = PodResourcesServer(node.config, lambda: Allocations.of(node.books))
         await self._monitor.start()
-        node.locator.start()
-        pod_resources.start()
         gc.freeze()  # Spares the collector, and so the replies, a walk over every module.
         chores = [
             self._session.run(),
-            self._announce_ready(),
+            self._finish_starting(),
             self._feed_watchdog(),
             self._reload_on_request(),
             _every(rounds.INTERVAL_S, self._check_self),
@@ -102,7 +100,7 @@ class Daemon:
                 for task in tasks:
                     task.cancel()
         finally:
-            pod_resources.close()
+            self._pod_resources.close()
             node.locator.close()
             await node.close()
             await self._monitor.close()
@@ -128,13 +126,16 @@ class Daemon:
             self._session.reconnect(why)
         return quiet
 
-    async def _announce_ready(self) -> None:
+    async def _finish_starting(self) -> None:
         try:
             await asyncio.wait_for(self._ready.wait(), READY_WITHIN_S)
         except TimeoutError:
             log.warning("no runtime after %gs; not holding kubelet up any longer", READY_WITHIN_S)
             systemd.notify("STATUS=waiting for the runtime")
         systemd.notify("READY=1")
+        # These load gRPC, which would have slowed the reply to the first Synchronize.
+        self._node.locator.start()
+        self._pod_resources.start()
 
     async def _feed_watchdog(self) -> None:
         while limit := systemd.watchdog_seconds():

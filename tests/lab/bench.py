@@ -6,12 +6,10 @@ It uses the running guest, or boots one, and discards it at the end. The figures
 emulator, so only their ratios mean anything.
 """
 
-import math
 import re
 import sys
 from statistics import median
 
-from nri_plugin.monitoring.counters import BUCKETS
 from tests.lab import product
 from tests.lab.guest import eventually, is_running, lab
 from tests.lab.node import FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
@@ -19,7 +17,6 @@ from tests.lab.pods import IDLE, SPIN, container, manifest
 
 STARTS = 5
 REPLIES = ("CreateContainer", "StartContainer")
-_REPLIES_WITHIN = "request_duration_seconds_bucket"
 
 
 def shared_pods(numbers):
@@ -101,18 +98,23 @@ def with_every_cpu_busy(node):
         node.run(manifest("spinners", app=container("app", requests={"cpu": "8"}, then=spin)))
         node.sh("systemctl restart nri-cpuset")  # So that its figures are of this time alone.
         node.connected()
+        report_service(node)
         pods = [node.run(manifest(f"busy-{n}", 1))[0] for n in range(3)]
-        replies = node.metric("request_duration_seconds_count")
-        slowest = next(
-            (x for x in BUCKETS if node.metric(_REPLIES_WITHIN, le=str(x)) >= replies), math.inf
-        )
         print(
             f"every CPU busy: {sum(len(pod.first_cpus()) == 1 for pod in pods)} of 3 pods pinned "
             f"from the start, {node.metric('connections_total') - 1:.0f} reconnections; "
-            f"our two replies {reply_seconds(node) / 3 * 1000:.0f} ms a pod; "
-            f"all {replies:.0f} replies within {slowest} s"
+            f"our two replies {reply_seconds(node) / 3 * 1000:.0f} ms a pod"
         )
+        report_slowest_replies(node)
         report_service(node)
+
+
+def report_slowest_replies(node):
+    within, counted = {}, {}
+    for labels, count in node.samples("request_duration_seconds_bucket"):
+        if count > counted.get(method := labels["method"], 0):
+            within[method], counted[method] = labels["le"], count
+    print("replies within (s):", ", ".join(f"{method} {le}" for method, le in within.items()))
 
 
 def report_service(node):

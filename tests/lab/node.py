@@ -99,13 +99,17 @@ class Node(Guest):
         assert others
         return [each for each in others if each.cpus & cpus]
 
-    def metric(self, name, **labels):
-        """The sum over its other labels."""
+    def samples(self, name):
+        """A metric's labels and values."""
         text = self.sh("busybox wget -qO- http://127.0.0.1:9437/metrics")
         families = text_string_to_metric_families(text + "\n")
         samples = [x for each in families for x in each.samples if x.name == f"nri_cpuset_{name}"]
         assert samples, f"no metric {name}"
-        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+        return [(each.labels, each.value) for each in samples]
+
+    def metric(self, name, **labels):
+        """The sum over its other labels."""
+        return sum(value for has, value in self.samples(name) if labels.items() <= has.items())
 
     def connected(self):
         eventually(lambda: self.metric("connected") == 1)
