@@ -157,18 +157,18 @@ def _current_grant(
     if (found := books.witness.cpuset_of(spec)) and found != spec.cpus:
         # An earlier run set its cgroup, and had no chance to tell the runtime.
         container.confined = True
-        in_spec = _charged(books, container, spec.cpus & books.rules.machine.online)
-        if len(_charged(books, container, found)) == count != len(in_spec):
+        if len(_charged(books, container, found)) == count:
             running_on = found
     charged = _charged(books, container, running_on)
     count = spec.size.holding(charged).whole_cpus
     grant = claim.grant.with_cpus(charged)._replace(idle=charged - running_on, mems=spec.mems)
     if count and len(charged) == count:
-        return 2 + bool(spec.size.quota) + bool(charged & books.rules.reserved), grant
+        doubts = spec.size.quota, charged & books.rules.reserved, running_on != spec.cpus
+        return 2 + sum(map(bool, doubts)), grant
     # It was resized while we were away, unless this is some manager's shared pool.
     if count and charged and charged <= books.grantable and not books.shareable <= charged:
-        return 5, grant
-    return 6, claim.grant if count and claim.grant.cpus <= books.grantable else NO_GRANT
+        return 6, grant
+    return 7, claim.grant if count and claim.grant.cpus <= books.grantable else NO_GRANT
 
 
 def _charged(books: Books, container: Container, running_on: CpuSet) -> CpuSet:

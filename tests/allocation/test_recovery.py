@@ -171,3 +171,23 @@ def test_idle_siblings_that_were_pinned_late_stay_when_the_store_is_lost():
     world.running["a/app"].cpus = cpus("")  # Only its cgroup has them.
     world.restart(keep_store=False)
     assert world.cpus("a") == before
+
+
+def test_a_replacement_that_has_not_reached_the_spec_stays_when_the_store_is_lost():
+    world = World()
+    lost = world.run("a", 1)
+    world.set_online(M16, M16.online - lost)
+    world.set_online(M16, M16.online)
+    replacement = world.cpus("a")
+    world.restart(keep_store=False)
+    assert world.cpus("a") == replacement != lost
+
+
+def test_a_cgroup_that_has_drifted_onto_a_neighbour_does_not_displace_it():
+    world = World()
+    world.run("drifted", 2)
+    neighbour = world.run("neighbour", 2)
+    world.cpusets[world.running["drifted/app"].cgroup] = neighbour
+    world.restart(keep_store=False)
+    assert world.cpus("neighbour") == neighbour
+    assert len(world.cpus("drifted") - neighbour) == 2
