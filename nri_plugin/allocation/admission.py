@@ -104,9 +104,10 @@ def offer(
     def among(cpus: CpuSet) -> Placement:
         room.free = cpus
         if policy.scope is Scope.POD:
-            whole_pod = _pod_request(pod, request, size)
             request.within = (
-                books.placer.pod_nodes(whole_pod, room, policy) if first else pod.within
+                books.placer.pod_nodes(_pod_request(pod, request, size), room, policy)
+                if first
+                else pod.within
             )
         if holding:
             return books.placer.resize(request, room, policy, holding)

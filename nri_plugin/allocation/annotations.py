@@ -66,12 +66,17 @@ def near_names(annotations: Mapping[str, str]) -> list[str]:
     return [
         name
         for key, value in annotations.items()
-        if _split(key)[0] == "near"
+        if split_key(key)[0] == "near"
         for name in _items(value[:MAX_LENGTH])
     ][:MAX_NEAR]
 
 
-def _split(key: str) -> tuple[str, str]:
+def is_ours(key: str) -> bool:
+    return key.lower().startswith(PREFIX)
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """Its name, and the container that it is for, if only one."""
     name, _, container = key[len(PREFIX) :].lower().partition(".")
     return name, container
 
@@ -79,7 +84,7 @@ def _split(key: str) -> tuple[str, str]:
 def _addressed_to(container: str, annotations: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     chosen: dict[str, tuple[str, str]] = {}
     for key, value in sorted(annotations.items()):
-        name, target = _split(key)
+        name, target = split_key(key)
         if target == container or (not target and name not in chosen):
             chosen[name] = key, value
     return chosen

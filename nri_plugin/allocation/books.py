@@ -98,7 +98,7 @@ class Books:
             pod = self.pods[spec.uid] = Pod(spec)
             if spec.cgroup:
                 self.roots.add(root_of(spec.qos, spec.cgroup))
-            self.touch(pod)
+            self.touch(pod, save=False)  # Without claims it has nothing to store.
         pod.spec, pod.maybe_stopped = spec, False
         return pod
 

@@ -18,7 +18,7 @@ def catch_up(books: Books) -> None:
         room = len(books.free - books.held)
         if not claim or claim.pending or count - len(claim.grant.cpus) > room:
             continue
-        if claim.notice and not claim.notice.withdrawn and len(claim.notice.coming.cpus) != count:
+        if (notice := claim.live_notice) and len(notice.coming.cpus) != count:
             continue  # kubelet is asking for yet another size.
         try:
             _bring_to_size(books, container, Cause.ROOM, take_held=False)

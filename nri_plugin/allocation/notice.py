@@ -51,8 +51,8 @@ def keep_after_notice(
 
 def withdraw_notice(books: Books, container: Container) -> None:
     claim = container.claim
-    if claim and claim.notice and not claim.notice.withdrawn:
-        claim.notice = claim.notice._replace(withdrawn=True)
+    if claim and (notice := claim.live_notice):
+        claim.notice = notice._replace(withdrawn=True)
         books.touch(container.pod)
         books.report(
             Kind.NOTICE_WITHDRAWN, Cause.REVERTED, container.subject, "", claim.grant.active

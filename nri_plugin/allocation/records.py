@@ -79,7 +79,7 @@ class ClaimRecord(Struct, omit_defaults=True):
         if pending := claim.pending:
             record.pending = GrantRecord.of(pending.grant)
             record.pending_millicpus = pending.size.millicpus
-        if (notice := claim.notice) and not notice.withdrawn:
+        if notice := claim.live_notice:
             coming = GrantRecord.of(notice.coming)
             record.notice = NoticeRecord(coming, notice.deadline, notice.patience)
         return record

@@ -91,6 +91,11 @@ class Claim:
         return self.pending.grant if self.pending else self.grant
 
     @property
+    def live_notice(self) -> Notice | None:
+        """A withdrawn one is kept only to tell how long kubelet was silent."""
+        return self.notice if self.notice and not self.notice.withdrawn else None
+
+    @property
     def shares(self) -> bool:
         """Whether it runs in the shared pool, on either side of a resize."""
         return not (self.grant.cpus.mask and self.target.cpus.mask)

@@ -19,12 +19,11 @@ from google.protobuf.message import DecodeError, Message
 from nri_plugin.allocation.workload import PodSpec
 from nri_plugin.config import Config
 from nri_plugin.host.kubelet import Kubelet, KubeletError
+from nri_plugin.host.kubelet_files import DEVICE_MANAGER
 from nri_plugin.placement.request import Locality
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.topology.cpuset import EMPTY, LIMIT, NodeSet
 
-# kubelet's --root-dir does not move this directory.
-DEVICE_MANAGER = "var/lib/kubelet/device-plugins"
 CHECKPOINT = "kubelet_internal_checkpoint"
 WHOLE_POD = ""
 

@@ -13,6 +13,9 @@ from nri_plugin import config_values as values
 from nri_plugin.config import Config, read_settings
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
+# kubelet's --root-dir does not move this directory.
+DEVICE_MANAGER = "var/lib/kubelet/device-plugins"
+
 
 def read_kubelet_config(path: Path) -> dict[str, Any]:
     """kubelet only warns of a repeated key, and takes its last value."""

@@ -30,10 +30,10 @@ class Notices:
     def publish(self, pod: Pod) -> None:
         for container in pod.containers.values():
             if container.wishes.notice_s is not None and (claim := container.claim):
-                notice = claim.notice and not claim.notice.withdrawn and claim.notice.coming
+                coming = notice.coming if (notice := claim.live_notice) else claim.target
                 directory = self._path(container)
                 try:
-                    self._replace(pod, directory / "coming", (notice or claim.target).active)
+                    self._replace(pod, directory / "coming", coming.active)
                     self._replace(pod, directory / "current", claim.grant.active)
                 except OSError as error:
                     log.error("cannot publish the CPUs of %r: %s", container.subject, error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nri_plugin.allocation.annotations import PREFIX
+from nri_plugin.allocation.annotations import is_ours, split_key
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import PodManifest
@@ -13,8 +13,8 @@ from nri_plugin.manifests.pod import PodManifest
 def stray_annotations(workload: Field, pod: PodManifest) -> Iterator[str]:
     """A warning for each. `workload` is the object that `pod` comes from, which may be a Pod."""
     names = [container.name for container in pod.containers]
-    for key in filter(_is_ours, pod.annotations):
-        target = key.lower().partition(".")[2]
+    for key in filter(is_ours, pod.annotations):
+        _, target = split_key(key)
         if target and target not in names:
             yield (
                 f"{workload.source}: {key!r:.130} has no effect: "
@@ -23,9 +23,5 @@ def stray_annotations(workload: Field, pod: PodManifest) -> Iterator[str]:
     for owner in (workload, workload["spec"]["jobTemplate"]):
         for key, field in owner["metadata"]["annotations"].items():
             # Charts often put the same annotations on a workload and on its pods.
-            if _is_ours(key) and key not in pod.annotations:
+            if is_ours(key) and key not in pod.annotations:
                 yield f"{field.source}: {field.path} has no effect: move it to the pod template"
-
-
-def _is_ours(key: str) -> bool:
-    return key.lower().startswith(PREFIX)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from nri_plugin.allocation.annotations import PREFIX
+from nri_plugin.allocation.annotations import is_ours
 from nri_plugin.allocation.layout import container_cgroup, pod_cgroup
 from nri_plugin.allocation.settings import Setting, Update
 from nri_plugin.allocation.workload import (
@@ -56,7 +56,7 @@ def pod_uid(pod: nri_pb2.PodSandbox) -> str:
 def pod_spec(pod: nri_pb2.PodSandbox) -> PodSpec:
     linux, annotations = pod.linux, pod.annotations
     qos, cgroup = pod_cgroup(linux.cgroup_parent)
-    ours = {key: annotations[key] for key in annotations if key.lower().startswith(PREFIX)}
+    ours = {key: annotations[key] for key in filter(is_ours, annotations)}
     overhead = max(linux.pod_overhead.cpu.quota.value, 0)
     total = size_of(linux.pod_resources)
     return PodSpec(

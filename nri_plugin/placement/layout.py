@@ -53,11 +53,7 @@ class Level:
 
     def around(self, cpus: int) -> int:
         """All the CPUs of the groups that have one of `cpus`."""
-        found = 0
-        while cpus:
-            found |= self.of_cpu[cpus.bit_length() - 1]
-            cpus &= ~found
-        return found
+        return sum(self.touching(cpus))
 
 
 class Cores(Level):

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from nri_plugin.allocation.workload import ContainerSpec, Device, PodSpec, Qos, Size, Surroundings
-from nri_plugin.host.assignments import CHECKPOINT, DEVICE_MANAGER
+from nri_plugin.host.assignments import CHECKPOINT
+from nri_plugin.host.kubelet_files import DEVICE_MANAGER
 from nri_plugin.host.locator import Locator
 from nri_plugin.placement.policy import Policy, Scope
 from nri_plugin.placement.request import Refusal

@@ -43,9 +43,8 @@ def container_row(machine: Machine, container: Container, grant: Grant, pool: st
             row["numa_nodes"] = str(machine.nodes_of(grant.cpus))
         if claim.pending:
             row["resizing_to"] = str(claim.pending.grant.active)
-        if claim.notice and not claim.notice.withdrawn:
-            coming, deadline = claim.notice.coming.active, claim.notice.deadline
-            row["notice"] = {"cpus": str(coming), "deadline": deadline}
+        if notice := claim.live_notice:
+            row["notice"] = {"cpus": str(notice.coming.active), "deadline": notice.deadline}
     return row
 
 

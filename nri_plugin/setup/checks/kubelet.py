@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from nri_plugin.host.kubelet_files import kubelet_is_static, kubelet_reservation
+from nri_plugin.host.kubelet_files import DEVICE_MANAGER, kubelet_is_static, kubelet_reservation
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.checks.runtime import edit_containerd
 from nri_plugin.setup.discovery.kubelet import FLAG_OF, Kubelet
@@ -147,8 +147,7 @@ def cgroup_driver(node: NodeFacts) -> Finding:
 
 
 def kubevirt(node: NodeFacts) -> Finding:
-    # kubelet's --root-dir does not move the device plugins' directory.
-    sockets = "/var/lib/kubelet/device-plugins/kubevirt-*.sock"
+    sockets = f"/{DEVICE_MANAGER}/kubevirt-*.sock"
     if not node.host.glob(sockets) and not node.host.has("/run/kubevirt"):
         return ok("not on this node")
     return fail(
