@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from nri_plugin.host.machine_file import load_machine
-from nri_plugin.placement.options import conflict
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.conflicts import conflict
+from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Holding, Locality, Placement, Refusal, Request, Room
 from nri_plugin.placement.resources import NOTHING, Resources
+from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from nri_plugin.host.machine_file import load_machine
-from nri_plugin.placement.layout import Layout
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy
 from nri_plugin.placement.request import Holding, Refusal, Request, Room
+from nri_plugin.placement.tables import Layout
+from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
 

@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.monitoring.client import ask
+from nri_plugin.control.client import ask
 from nri_plugin.simulation.node import simulated_node
 from nri_plugin.simulation.plugin_port import Event
 from nri_plugin.simulation.pod import make_pod

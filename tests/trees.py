@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from nri_plugin.config import config_from
-from nri_plugin.yamlfile import read_mapping
+from nri_plugin.config.schema import config_from
+from nri_plugin.config.yamlfile import read_mapping
 
 CPU = "sys/devices/system/cpu"
 NODE = "sys/devices/system/node"

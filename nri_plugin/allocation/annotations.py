@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.errors import suggest
-from nri_plugin.placement.options import conflict
+from nri_plugin.placement.conflicts import conflict
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
 

@@ -6,12 +6,12 @@ from collections import Counter
 from copy import copy
 from typing import Protocol
 
+from nri_plugin.allocation.cgroup_paths import root_of
 from nri_plugin.allocation.events import Event, Kind
-from nri_plugin.allocation.layout import root_of
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant, Pending, Pod
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Qos
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nri_plugin.allocation.admission import (
+from nri_plugin.allocation.annotations import Exclusive, read_wishes
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.offers import (
     Offer,
     accept,
     do_without_devices,
@@ -13,10 +16,7 @@ from nri_plugin.allocation.admission import (
     offer,
     wanted_cpus,
 )
-from nri_plugin.allocation.annotations import Exclusive, read_wishes
-from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.catch_up import catch_up, fall_short
-from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.reconcile import catch_up, fall_short
 from nri_plugin.allocation.resize import settle
 from nri_plugin.allocation.settings import Setting, write_spec
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Pod

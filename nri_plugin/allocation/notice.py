@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
-from nri_plugin.allocation.admission import offer
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.state import Container, Notice
 from nri_plugin.allocation.workload import Size
 from nri_plugin.placement.request import Reason, Refusal

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from nri_plugin.allocation.admission import accept, mimics_pod_total, offer
 from nri_plugin.allocation.annotations import Wishes, read_wishes
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.catch_up import override_spec, put_right
-from nri_plugin.allocation.changes import report_reserved
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.lifecycle import finished_inits, retire_predecessors
+from nri_plugin.allocation.new_rules import report_reserved
+from nri_plugin.allocation.offers import accept, mimics_pod_total, offer
+from nri_plugin.allocation.reconcile import override_spec, put_right
 from nri_plugin.allocation.records import ClaimRecord, PodRecord, restore_booking
 from nri_plugin.allocation.settings import cpuset_for
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant, Pod

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from itertools import islice
 
-from nri_plugin.allocation.admission import (
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
+from nri_plugin.allocation.offers import (
     Offer,
     accept,
     do_without_devices,
@@ -12,10 +15,7 @@ from nri_plugin.allocation.admission import (
     offer,
     wanted_cpus,
 )
-from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.catch_up import at_size, catch_up, override_spec, put_right
-from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
+from nri_plugin.allocation.reconcile import at_size, catch_up, override_spec, put_right
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
 from nri_plugin.allocation.state import Claim, Container, Pending, Pod
 from nri_plugin.allocation.workload import NOWHERE, ContainerSpec, Size, Surroundings

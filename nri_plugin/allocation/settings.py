@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.layout import qos_cgroups
+from nri_plugin.allocation.cgroup_paths import qos_cgroups
 from nri_plugin.allocation.state import Claim, Container, Grant, Pod
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Phase
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from nri_plugin import config
 from nri_plugin.cli.options import echo_warning
+from nri_plugin.config import schema
 from nri_plugin.errors import UserError
 
 Answer = dict[str, Any]
@@ -19,11 +19,11 @@ Answer = dict[str, Any]
 
 def find_run_dir(config_path: Path | None) -> Path:
     try:
-        return config.load_config(config_path).run_dir
+        return schema.load_config(config_path).run_dir
     except UserError as error:
         # A daemon that has rejected this config runs on, and is then most worth asking.
-        path = config_path or config.DEFAULT_PATH
-        run_dir = config.paths_from(config.read_settings(path), path).run_dir
+        path = config_path or schema.DEFAULT_PATH
+        run_dir = schema.paths_from(schema.read_settings(path), path).run_dir
         if not run_dir.exists():
             raise
         echo_warning(str(error))

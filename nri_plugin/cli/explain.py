@@ -11,7 +11,7 @@ import click
 
 from nri_plugin.cli.asking import Answer, find_run_dir, subject_argument
 from nri_plugin.cli.options import config_option, echo_json, json_option
-from nri_plugin.monitoring.client import ask
+from nri_plugin.control.client import ask
 from nri_plugin.wording import (
     LEVEL_NAMES,
     counted,

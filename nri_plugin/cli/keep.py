@@ -8,7 +8,7 @@ import click
 
 from nri_plugin.cli.asking import find_run_dir, subject_argument
 from nri_plugin.cli.options import config_option, echo_json, json_option
-from nri_plugin.monitoring.client import ask
+from nri_plugin.control.client import ask
 from nri_plugin.wording import printable
 
 

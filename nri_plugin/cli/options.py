@@ -34,7 +34,7 @@ def complete_machine(
     """The bundled machines that begin so, or else files."""
     from click.shell_completion import CompletionItem
 
-    from nri_plugin.host.machine_file import bundled_machines
+    from nri_plugin.simulation.machine_file import bundled_machines
 
     names = [CompletionItem(name) for name in bundled_machines() if name.startswith(typed)]
     return names or [CompletionItem(typed, type="file")]

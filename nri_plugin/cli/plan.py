@@ -10,10 +10,10 @@ import click
 
 from nri_plugin.cli.asking import find_run_dir
 from nri_plugin.cli.options import config_option, echo_json, echo_warning, json_option
+from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
 from nri_plugin.manifests.pod import PodManifest
-from nri_plugin.monitoring.client import ask
 from nri_plugin.nri.messages import pod_spec, size_of
 from nri_plugin.placement.resources import HUGEPAGES
 from nri_plugin.simulation.messages import linux_resources, pod_message

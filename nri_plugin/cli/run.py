@@ -21,10 +21,10 @@ def run(config_path: Path | None) -> None:
     Example:
       sudo nri-cpuset run --config /etc/nri-cpuset/config.yaml
     """
-    from nri_plugin.footprint import import_without_openssl
+    from nri_plugin.daemon.footprint import import_without_openssl
 
     import_without_openssl()
-    from nri_plugin.daemon import serve
+    from nri_plugin.daemon.main import serve
     from nri_plugin.monitoring.journal import log_to_journal
 
     with log_to_journal():

@@ -10,8 +10,8 @@ import click
 
 from nri_plugin.cli.asking import find_run_dir, polled
 from nri_plugin.cli.options import config_option, echo_json, json_option
+from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
-from nri_plugin.monitoring.client import ask
 
 _WATCH_INTERVAL_S = 1.0
 

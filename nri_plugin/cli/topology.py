@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from nri_plugin.cli.options import complete_machine, config_option, echo_json, json_option
-from nri_plugin.config import load_config
-from nri_plugin.host.machine_file import load_machine, machine_json
+from nri_plugin.config.schema import load_config
 from nri_plugin.host.sysfs import read_machine
 from nri_plugin.placement.quantity import format_bytes
+from nri_plugin.simulation.machine_file import load_machine, machine_json
 from nri_plugin.topology.cpuset import NodeSet
 from nri_plugin.topology.machine import Machine, NumaNode
 from nri_plugin.wording import counted

@@ -9,8 +9,8 @@ import click
 
 from nri_plugin.cli.checklist import dry_run_option, take_steps
 from nri_plugin.cli.options import config_option
+from nri_plugin.enforcement.release import exclusive_containers
 from nri_plugin.errors import UserError
-from nri_plugin.host.release import exclusive_containers
 from nri_plugin.setup.facts import UNIT_FILE, NodeFacts
 from nri_plugin.setup.service_unit import Installation
 from nri_plugin.setup.steps import require_root, uninstall_steps

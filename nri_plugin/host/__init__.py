@@ -1,1 +1,1 @@
-"""The node around us: sysfs, cgroups, systemd, devices, kubelet and the state store."""
+"""Reads and writes the node: sysfs, `proc`, cgroups, systemd and the state store."""

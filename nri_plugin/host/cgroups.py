@@ -13,7 +13,7 @@ from cgroupspy.controllers import Controller
 from cgroupspy.interfaces import BaseFileInterface
 from cgroupspy.nodes import Node
 
-from nri_plugin.allocation.layout import parent
+from nri_plugin.allocation.cgroup_paths import parent
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US
 from nri_plugin.host.kernelfile import read_text

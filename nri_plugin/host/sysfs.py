@@ -14,8 +14,7 @@ from pathlib import Path
 from nri_plugin.errors import UserError
 from nri_plugin.host.kernelfile import names_in, read_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
-from nri_plugin.topology.distance import default_distance
-from nri_plugin.topology.machine import Cpu, Machine, NumaNode
+from nri_plugin.topology.machine import Cpu, Machine, NumaNode, default_distance
 
 _CPU = "sys/devices/system/cpu"
 _NODE = "sys/devices/system/node"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from nri_plugin import config_values as values
+from nri_plugin.config import values
 from nri_plugin.errors import UserError
 
 _T = TypeVar("_T")

@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from nri_plugin.config.userfile import read_bounded
+from nri_plugin.config.yamlfile import MAX_BYTES, read_documents
 from nri_plugin.errors import UserError, suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.manifests.spec import read_name, read_pod
 from nri_plugin.manifests.strays import stray_annotations
-from nri_plugin.userfile import read_bounded
-from nri_plugin.yamlfile import MAX_BYTES, read_documents
 
 MAX_PODS = 5000
 

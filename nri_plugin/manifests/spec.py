@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nri_plugin import config_values as values
+from nri_plugin.config import values
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role

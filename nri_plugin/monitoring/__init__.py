@@ -1,1 +1,1 @@
-"""What operators see: metrics, the event history and the control socket."""
+"""What operators see: metrics, the event history and the log."""

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 
 from nri_plugin.allocation.events import Cause, Event, Kind
-from nri_plugin.monitoring.alignment import BOUNDARIES, alignment
 from nri_plugin.nri.messages import EVENTS
+from nri_plugin.placement.alignment import BOUNDARIES, alignment
 from nri_plugin.placement.request import Reason
 from nri_plugin.topology.machine import Machine
 

@@ -14,8 +14,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from nri_plugin.allocation.events import Event
+from nri_plugin.control.client import MAX_EVENTS
 from nri_plugin.monitoring.archive import PATIENCE_S, Archive, Unavailable
-from nri_plugin.monitoring.client import MAX_EVENTS
 from nri_plugin.pacing import paced
 
 IN_MEMORY = 500

@@ -13,14 +13,14 @@ from nri_plugin import __version__
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.state import Pod
-from nri_plugin.config import HostIsolation
-from nri_plugin.monitoring.alignment import largest_free_blocks
-from nri_plugin.monitoring.census import Census, take_census
+from nri_plugin.config.schema import HostIsolation
+from nri_plugin.engine.engine import Node
+from nri_plugin.engine.health import Vitals
+from nri_plugin.engine.snapshot import Census, take_census
 from nri_plugin.monitoring.counters import BUCKETS, Counters
 from nri_plugin.monitoring.history import History
-from nri_plugin.node import Node
 from nri_plugin.pacing import REST_S, paced
-from nri_plugin.vitals import Vitals
+from nri_plugin.placement.alignment import largest_free_blocks
 from nri_plugin.wording import printable
 
 PREFIX = "nri_cpuset_"
@@ -136,7 +136,11 @@ def _pools(books: Books) -> Iterator[Metric]:
     for name, cpus in (("exclusive_cpus", taken), ("free_cpus", free)):
         by_node = {str(node): len(cpus & own) for node, own in rules.machine.nodes.items()}
         yield from _by(name, "numa_node", by_node)
-    yield from _by("largest_free_block_cpus", "level", largest_free_blocks(books))
+    yield from _by(
+        "largest_free_block_cpus",
+        "level",
+        largest_free_blocks(books.rules.machine, books.free - books.rules.isolated),
+    )
 
 
 def _containers(census: Census, now: float) -> Iterator[Metric]:

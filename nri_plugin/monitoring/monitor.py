@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 from nri_plugin.allocation.events import Event, Kind
-from nri_plugin.monitoring.control import Control
+from nri_plugin.control.server import Control
+from nri_plugin.engine.engine import Node
 from nri_plugin.monitoring.counters import Counters
 from nri_plugin.monitoring.history import History
 from nri_plugin.monitoring.metrics import render_metrics
 from nri_plugin.monitoring.web import Web
-from nri_plugin.node import Node
 from nri_plugin.pacing import paced
 from nri_plugin.wording import sentence
 

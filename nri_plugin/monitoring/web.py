@@ -8,8 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
+from nri_plugin.engine.health import Vitals
 from nri_plugin.monitoring.listener import Listener, Service
-from nri_plugin.vitals import Vitals
 
 MAX_REQUEST_BYTES = 8 << 10
 RETRY_S = 2.0

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nri_plugin.allocation.annotations import is_ours
-from nri_plugin.allocation.layout import container_cgroup, pod_cgroup
+from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup
 from nri_plugin.allocation.settings import Setting, Update
 from nri_plugin.allocation.workload import (
     DEFAULT_PERIOD_US,

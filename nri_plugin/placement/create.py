@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nri_plugin.placement.admission import Admission
+from nri_plugin.placement.attempt import Admission
 from nri_plugin.placement.hints import CpuHints, describe
 from nri_plugin.placement.merge import merge
 from nri_plugin.placement.narrow import Narrower, countable, nearest_nodes

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.subsets import best, covering, fewest
+from nri_plugin.placement.tables import Layout
 
 BLOCK = 16
 """Free CPUs that serve a large request or a large growth, if they lie together."""

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from nri_plugin.placement.layout import Layout, bits
 from nri_plugin.placement.subsets import EXACT_NODES, covering, fewest
+from nri_plugin.placement.tables import Layout, bits
 from nri_plugin.topology.cpuset import NodeSet
 
 ANY = -1

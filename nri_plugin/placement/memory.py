@@ -6,7 +6,6 @@ from functools import reduce
 from operator import or_
 
 from nri_plugin.placement.hints import Supply
-from nri_plugin.placement.layout import Layout, bits
 from nri_plugin.placement.policy import Policy, Strategy
 from nri_plugin.placement.request import Request, Room
 from nri_plugin.placement.resources import (
@@ -18,6 +17,7 @@ from nri_plugin.placement.resources import (
     shortfalls,
 )
 from nri_plugin.placement.subsets import EXACT_NODES, best
+from nri_plugin.placement.tables import Layout, bits
 from nri_plugin.topology.cpuset import NodeSet
 
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nri_plugin.placement.hints import ANY, Hints
-from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.policy import Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.subsets import best
+from nri_plugin.placement.tables import Layout
 
 
 @dataclass(slots=True)

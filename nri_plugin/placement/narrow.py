@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 
 from nri_plugin.placement.fit import tightest
 from nri_plugin.placement.hints import CpuHints
-from nri_plugin.placement.layout import Layout, bits
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.subsets import best
+from nri_plugin.placement.tables import Layout, bits
 
 
 def nearest_nodes(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from nri_plugin.placement.distribute import distribute
-from nri_plugin.placement.layout import Layout, Level, bits
 from nri_plugin.placement.policy import CpuOption
+from nri_plugin.placement.tables import Layout, Level, bits
 
 
 def pack(

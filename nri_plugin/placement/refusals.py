@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nri_plugin.placement.hints import CpuHints, Hints, ListedHints, describe
-from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.policy import Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
+from nri_plugin.placement.tables import Layout
 from nri_plugin.topology.cpuset import CpuSet
 
 _MOST_NODES_SHOWN = 8

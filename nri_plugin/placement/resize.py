@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nri_plugin.placement import refusals
-from nri_plugin.placement.admission import Admission
+from nri_plugin.placement.attempt import Admission
 from nri_plugin.placement.hints import describe
 from nri_plugin.placement.narrow import Narrower, countable, nearest_nodes
 from nri_plugin.placement.policy import CpuOption, TopologyPolicy

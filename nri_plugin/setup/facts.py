@@ -8,19 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.config import DEFAULT_PATH, KEYS, Config, config_from, paths_from, read_settings
-from nri_plugin.config_values import in_file, keyed
+from nri_plugin.config.schema import (
+    DEFAULT_PATH,
+    KEYS,
+    Config,
+    config_from,
+    paths_from,
+    read_settings,
+)
+from nri_plugin.config.userfile import is_absent
+from nri_plugin.config.values import in_file, keyed
+from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
-from nri_plugin.host.survey import survey
+from nri_plugin.host.node_rules import survey
 from nri_plugin.host.sysfs import read_machine
-from nri_plugin.monitoring.client import ask
 from nri_plugin.setup.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.setup.discovery.files import HostFiles
 from nri_plugin.setup.discovery.kubelet import Kubelet, find_kubelet, find_rancher_dir
 from nri_plugin.setup.discovery.programs import Version, flag_value
 from nri_plugin.setup.discovery.systemd import command_line
 from nri_plugin.setup.first_config import carried_over
-from nri_plugin.userfile import is_absent
 
 UNIT = "nri-cpuset.service"
 UNIT_FILE = f"/etc/systemd/system/{UNIT}"

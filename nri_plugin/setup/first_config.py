@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from nri_plugin.config_values import pairs
-from nri_plugin.host.kubelet_files import kubelet_reservation
+from nri_plugin.config.kubelet_files import kubelet_reservation
+from nri_plugin.config.values import pairs
 from nri_plugin.setup.discovery.kubelet import Kubelet
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nri_plugin.config import DEFAULT_PATH, Config
+from nri_plugin.config.schema import DEFAULT_PATH, Config
 from nri_plugin.errors import UserError
 from nri_plugin.setup.facts import UNIT, NodeFacts
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nri_plugin.config import DEFAULT_PATH
+from nri_plugin.config.schema import DEFAULT_PATH
+from nri_plugin.control.client import ask
+from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
-from nri_plugin.host.release import release_all
-from nri_plugin.monitoring.client import ask
 from nri_plugin.setup.discovery.systemd import command_line
 from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
 from nri_plugin.setup.first_config import HEADER, config_text

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from nri_plugin import config
-from nri_plugin.config_values import keyed
+from nri_plugin.config import schema
+from nri_plugin.config.values import keyed
 from nri_plugin.errors import UserError
 from nri_plugin.manifests.spec import read_amount
 from nri_plugin.placement.quantity import format_bytes, parse_quantity
@@ -15,14 +15,14 @@ from nri_plugin.placement.resources import HUGEPAGES, MEMORY, Resources
 from nri_plugin.topology.cpuset import NodeSet
 from nri_plugin.topology.machine import Machine, NumaNode
 
-_OF_THE_REAL_NODE = (*config.PATH_KEYS, "metricsAddress", "hostIsolation")
+_OF_THE_REAL_NODE = (*schema.PATH_KEYS, "metricsAddress", "hostIsolation")
 
 
 def read_policy(path: Path) -> dict[str, object]:
     """The keys of a config file that decide placement. Those that name paths are left behind."""
-    content = config.read_settings(path)
-    config.config_from(content, path)  # So that errors name this file, and not our copy.
-    settings = keyed(content.items(), config.KEYS)
+    content = schema.read_settings(path)
+    schema.config_from(content, path)  # So that errors name this file, and not our copy.
+    settings = keyed(content.items(), schema.KEYS)
     return {key: value for key, value in settings.items() if key not in _OF_THE_REAL_NODE}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-from nri_plugin.host.kubelet import SOCKET, grpc_address, service
+from nri_plugin.kube.podresources_client import SOCKET, grpc_address, service
 from nri_plugin.protos import podresources_pb2 as api
 
 DeviceNodes = Mapping[str, Sequence[int | None]]

@@ -22,10 +22,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from nri_plugin.allocation.workload import Device, Qos
-from nri_plugin.host.machine_file import load_machine
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.simulation.cgroups import Driver
 from nri_plugin.simulation.host import HostTree
+from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.simulation.pod import Pod
 from nri_plugin.simulation.process import PluginProcess
 from nri_plugin.simulation.runtime import DEFAULT_VERSION, Runtime

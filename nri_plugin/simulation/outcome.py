@@ -8,7 +8,7 @@ from typing import Any
 
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.monitoring.alignment import alignment
+from nri_plugin.placement.alignment import alignment
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 

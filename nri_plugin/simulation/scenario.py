@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.config import load_config
+from nri_plugin.config.schema import load_config
 from nri_plugin.errors import UserError
-from nri_plugin.host.survey import survey
+from nri_plugin.host.node_rules import survey
 from nri_plugin.manifests import ContainerManifest, PodManifest, Role
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.simulation.node import SimulatedNode, simulated_node

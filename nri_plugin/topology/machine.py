@@ -68,3 +68,8 @@ class Machine:
 
     def cpus_of(self, nodes: NodeSet) -> CpuSet:
         return CpuSet.union(self.nodes.get(node, EMPTY) for node in nodes)
+
+
+def default_distance(node: int, other: int) -> int:
+    """The kernel's, for a machine whose firmware gives none."""
+    return 10 if node == other else 20

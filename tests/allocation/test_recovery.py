@@ -2,7 +2,7 @@ import pytest
 
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.placer import Placer
 from tests.allocation.world import M8, M16, World, cpus, rules
 from tests.placement.support import grid
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from nri_plugin.allocation import lifecycle, recovery, resize
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.catch_up import catch_up
-from nri_plugin.allocation.changes import change_rules
-from nri_plugin.allocation.layout import parent
+from nri_plugin.allocation.cgroup_paths import parent
+from nri_plugin.allocation.new_rules import change_rules
+from nri_plugin.allocation.reconcile import catch_up
 from nri_plugin.allocation.records import take_unsaved
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting, take_updates

@@ -72,7 +72,7 @@ def test_killed_at_each_point_it_shares_and_loses_no_cpu(
 
 
 BUG = """
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.placer import Placer
 place = Placer.place
 Placer.place = lambda self, asked, *rest: 1 / (asked.cpus - 3) and place(self, asked, *rest)
 """

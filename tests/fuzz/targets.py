@@ -8,7 +8,7 @@ from unittest.mock import patch
 from google.protobuf.message import DecodeError
 
 from nri_plugin.allocation.annotations import MAX_DELAY_S, read_wishes
-from nri_plugin.allocation.layout import container_cgroup, pod_cgroup, qos_cgroups, root_of
+from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup, qos_cgroups, root_of
 from nri_plugin.allocation.workload import Phase
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods

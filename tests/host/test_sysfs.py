@@ -6,8 +6,8 @@ import pytest
 
 from nri_plugin.cli.drawing.cpumap import cpu_map
 from nri_plugin.errors import UserError
-from nri_plugin.host.machine_file import load_machine, machine_json
 from nri_plugin.host.sysfs import fingerprint, read_machine
+from nri_plugin.simulation.machine_file import load_machine, machine_json
 from tests.trees import CPU, NODE, eight_cpus, write_tree
 
 CAPTURES = Path(__file__).parents[3] / "shared/data/sysfs"

@@ -53,7 +53,7 @@ def install(guest):
     make_venv, pip_install, set_up = README_COMMANDS
     # Compiling every module of every library takes minutes here, so compile just those in use.
     # The service's sandbox would not let it do that itself.
-    warm_up = f"{PYTHON} -Pc 'import grpc.aio, nri_plugin.cli.run, nri_plugin.daemon'"
+    warm_up = f"{PYTHON} -Pc 'import grpc.aio, nri_plugin.cli.run, nri_plugin.daemon.main'"
     guest.sh(
         f"export PIP_QUIET=1 PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_COMPILE=false;"
         f"cd /share/clone; [ -e {PYTHON} ] || {make_venv}; {pip_install}; {warm_up}; {set_up}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from nri_plugin.monitoring.client import ask
+from nri_plugin.control.client import ask
 from nri_plugin.simulation.node import COMMAND
 
 REPOSITORY = Path(__file__).parents[2]

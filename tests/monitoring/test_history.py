@@ -12,7 +12,7 @@ from nri_plugin.monitoring import history as module
 from nri_plugin.monitoring.history import History, Query
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
-from tests.host.device_tree import until
+from tests.devices.device_tree import until
 from tests.monitoring.support import history, series
 
 REFUSED = Event(100, Kind.REFUSED, "NotEnoughCPUs", "ns/db/app", "3 are free")

@@ -5,7 +5,7 @@ import pytest
 
 from nri_plugin.monitoring import listener
 from nri_plugin.monitoring.listener import Listener, Service
-from tests.host.device_tree import until
+from tests.devices.device_tree import until
 
 HUGE = 1 << 24
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin.host.machine_file import load_machine
-from nri_plugin.placement.layout import Layout
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Holding, Locality, Refusal, Request, Room
+from nri_plugin.placement.tables import Layout
+from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 

@@ -1,9 +1,9 @@
 """Where kubelet's recorded answer is wrong, ours is right, under `placement: kubelet` too."""
 
 from nri_plugin.placement.hints import ListedHints
-from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.merge import merge
 from nri_plugin.placement.packer import pack
+from nri_plugin.placement.tables import Layout
 from nri_plugin.topology.cpuset import CpuSet
 from tests.placement import kubelet_model
 from tests.placement.support import (

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.request import Request
 from nri_plugin.topology.cpuset import CpuSet
 from tests.placement.support import (

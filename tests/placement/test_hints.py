@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.placement.hints import CpuHints, describe
-from nri_plugin.placement.layout import Layout
+from nri_plugin.placement.tables import Layout
 from tests.placement.support import FOUR_NODES, case, cpus
 
 

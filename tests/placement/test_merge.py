@@ -3,11 +3,11 @@ import random
 import pytest
 
 from nri_plugin.placement.hints import CpuHints
-from nri_plugin.placement.layout import Layout
 from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.merge import merge
 from nri_plugin.placement.request import Request, Room
 from nri_plugin.placement.resources import Resources
+from nri_plugin.placement.tables import Layout
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from tests.placement import kubelet_model
 from tests.placement.support import SEEDS, grid, policy, random_machine, some

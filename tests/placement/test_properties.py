@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.placement.options import conflict
-from nri_plugin.placement.pipeline import Placer
+from nri_plugin.placement.conflicts import conflict
+from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Holding, Locality, Reason, Refusal, Request, Room
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls

@@ -1,8 +1,8 @@
 import pytest
 
 from nri_plugin.errors import UserError
-from nri_plugin.host.machine_file import load_machine
 from nri_plugin.simulation.equipment import equip
+from nri_plugin.simulation.machine_file import load_machine
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rich.text import Text
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.cli.drawing import columns, plain_console
 from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
-from nri_plugin.monitoring.alignment import alignment
+from nri_plugin.placement.alignment import alignment
 from nri_plugin.simulation.outcome import Action, ContainerResult, Outcome, Standing, Step
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from nri_plugin.config import HostIsolation
+from nri_plugin.config.schema import HostIsolation
+from nri_plugin.control.client import NotAllowed
+from nri_plugin.enforcement.partitions import partitions_supported, wanted_isolation
 from nri_plugin.errors import UserError
-from nri_plugin.host.partitions import partitions_supported, wanted_isolation
-from nri_plugin.host.survey import CGROUP_V1, CGROUP_V2_FIX, cgroup_controllers
-from nri_plugin.monitoring.client import NotAllowed
+from nri_plugin.host.node_rules import CGROUP_V1, CGROUP_V2_FIX, cgroup_controllers
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.facts import NodeFacts
 

@@ -7,7 +7,7 @@ import re
 import socket
 from pathlib import Path
 
-from nri_plugin.config import Config
+from nri_plugin.config.schema import Config
 from nri_plugin.errors import UserError
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.discovery.containerd import NRI_PLUGIN, UNIT, rancher_programs

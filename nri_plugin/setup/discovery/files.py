@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nri_plugin.config import MAX_BYTES, on_host
+from nri_plugin.config.schema import MAX_BYTES, on_host
+from nri_plugin.config.userfile import is_absent, read_bounded
 from nri_plugin.errors import UserError
-from nri_plugin.userfile import is_absent, read_bounded
 
 
 @dataclass(frozen=True, slots=True)

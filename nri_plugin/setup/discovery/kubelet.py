@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nri_plugin.config import read_settings
-from nri_plugin.config_values import pairs
-from nri_plugin.host.kubelet_files import read_kubelet_config
+from nri_plugin.config.kubelet_files import read_kubelet_config
+from nri_plugin.config.schema import read_settings
+from nri_plugin.config.values import pairs
 from nri_plugin.setup.discovery.files import HostFiles
 from nri_plugin.setup.discovery.nested import merged
 from nri_plugin.setup.discovery.programs import find_process, flag_value, flag_values

@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
-from nri_plugin.host.machine_file import bundled_machines, load_machine
+from nri_plugin.simulation.machine_file import bundled_machines, load_machine
 from nri_plugin.topology.cpuset import CpuSet
 
 cpus = CpuSet.parse

@@ -1,0 +1,1 @@
+"""The control socket, on which the commands ask the daemon, and its answers."""

@@ -1,0 +1,148 @@
+"""The control socket, on which the commands ask their questions. `client.py` is the other end."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from nri_plugin.control.client import MAX_REQUEST_BYTES, SOCKET_NAME, socket_address
+from nri_plugin.control.explain import explain
+from nri_plugin.control.lookup import look_up, require_charge
+from nri_plugin.control.plan import plan
+from nri_plugin.control.rows import Report
+from nri_plugin.control.status import status
+from nri_plugin.engine.engine import Node
+from nri_plugin.errors import UserError
+from nri_plugin.monitoring.history import History, Query
+from nri_plugin.monitoring.listener import Listener, Service
+from nri_plugin.placement.request import Refusal
+from nri_plugin.topology.cpuset import CpuSet
+
+_CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
+
+log = logging.getLogger(__name__)
+
+
+class _Request(msgspec.Struct, tag_field="command", tag=str.lower):
+    pass
+
+
+class Status(_Request):
+    machine: bool = False
+    shared: bool = True
+    """Whether to list shared containers that have no problem."""
+
+
+class Events(_Request):
+    query: Query
+
+
+class Explain(_Request):
+    subject: str
+
+
+class Keep(_Request):
+    subject: str
+    cpus: str
+
+
+class Plan(_Request):
+    pods: list[msgspec.Raw]
+    """Each is decoded in its own slice."""
+
+
+Request = Status | Events | Explain | Keep | Plan
+
+
+def _listen(run_dir: Path) -> socket.socket:
+    """We hold the lock on `run_dir`, so a socket that is there is a dead daemon's."""
+    path, listening = run_dir / SOCKET_NAME, socket.socket(socket.AF_UNIX)
+    try:
+        path.unlink(missing_ok=True)
+        with socket_address(run_dir) as address:
+            listening.bind(address)
+        path.chmod(0o600)
+        listening.listen()
+    except OSError:
+        listening.close()
+        raise
+    return listening
+
+
+class Control:
+    def __init__(self, node: Node, history: History, digest: Callable[[], Awaitable[None]]) -> None:
+        self._node, self._history, self._digest = node, history, digest
+        self._turn = asyncio.Lock()
+
+    async def run(self) -> None:
+        run_dir = self._node.config.run_dir
+        try:
+            listening = _listen(run_dir)
+        except OSError as error:
+            log.error("no control socket in %s, so no `status` or `keep`: %s", run_dir, error)
+            return
+        try:
+            await Listener(listening, Service(b"\n", MAX_REQUEST_BYTES, self._answer)).run()
+        finally:
+            with suppress(OSError):
+                (run_dir / SOCKET_NAME).unlink()
+
+    async def _answer(self, request: bytes, connection: socket.socket) -> bytes:
+        try:
+            _check_peer(connection)
+            async with self._turn:
+                report = await self._serve(msgspec.json.decode(request, type=Request))
+        except (UserError, Refusal) as error:
+            report = {"error": str(error)}
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            report = {"error": f"the daemon cannot read the request (another version?): {error}"}
+        except Exception as error:
+            log.exception("a control request failed")
+            report = {"error": f"the daemon failed with {error!r}; its log has more"}
+        return msgspec.json.encode(report)
+
+    async def _serve(self, request: Request) -> Report:
+        node, history = self._node, self._history
+        match request:
+            case Status():
+                return await status(node, history, request.machine, request.shared)
+            case Events():
+                await self._digest()
+                entries, cursor, complete = await history.find(request.query)
+                return {"events": entries, "cursor": cursor, "complete": complete}
+            case Explain():
+                await self._digest()
+                return await explain(node, history, request.subject)
+            case Keep():
+                return await _keep(node, request)
+            case Plan():
+                require_charge(node)
+                return await plan(node, request.pods)
+
+
+async def _keep(node: Node, request: Keep) -> Report:
+    container, _, _, not_found = await look_up(node, request.subject)
+    require_charge(node)
+    try:
+        cpus = CpuSet.parse(request.cpus)
+    except ValueError as error:
+        raise UserError(f"not a cpulist: {error}") from None
+    if container is None:
+        raise not_found
+    node.keep(container, cpus)
+    return {"subject": request.subject, "keep": str(cpus), "cpus": str(container.grant.active)}
+
+
+def _check_peer(connection: socket.socket) -> None:
+    """The socket's mode says the same, unless someone has widened it."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    if _CREDENTIALS.unpack(credentials)[1] not in (0, os.geteuid()):
+        raise UserError("permission denied: run this as root")

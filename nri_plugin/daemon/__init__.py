@@ -1,0 +1,1 @@
+"""The process: it wires the other packages together, and feeds the engine."""

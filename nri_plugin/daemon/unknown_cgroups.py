@@ -1,0 +1,60 @@
+"""Cgroups of Guaranteed pods that run something of which the runtime has not told us."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from nri_plugin.allocation.cgroup_paths import ids_in, qos_cgroups
+from nri_plugin.allocation.state import Pod
+from nri_plugin.engine.engine import Node
+
+_SANDBOX_GRACE = 40
+
+
+class Strangers:
+    def __init__(self, node: Node, resynchronize: Callable[[str], bool]) -> None:
+        self._node, self._resynchronize = node, resynchronize
+        self._rounds_seen: Counter[str] = Counter()
+        self._asked_about: set[str] = set()
+
+    def in_pod(self, pod: Pod) -> set[str]:
+        known = {container.spec.cgroup for container in pod.containers.values()}
+        ids = {pod.spec.sandbox, *(container.spec.id for container in pod.containers.values())}
+        return {
+            path
+            for path in self._node.cgroups.children(pod.spec.cgroup)
+            if path not in known and self._is_stranger(path, ids)
+        }
+
+    def in_unknown_pods(self) -> set[str]:
+        books, cgroups = self._node.books, self._node.cgroups
+        known = {pod.spec.cgroup for pod in books.pods.values()}
+        return {
+            path
+            for root in books.roots
+            for pod in set(cgroups.children(root)) - known - set(qos_cgroups(root))
+            for path in cgroups.children(pod)
+            if self._is_stranger(path, set())
+        }
+
+    def ask_about(self, strangers: set[str]) -> None:
+        """Only a fresh Synchronize tells what a stranger is. Each gets one, and no more."""
+        self._rounds_seen = Counter({path: self._rounds_seen[path] + 1 for path in strangers})
+        self._asked_about &= strangers
+        lasting = {path for path in strangers if self._rounds_seen[path] > self._grace(path)}
+        new = lasting - self._asked_about
+        if new and self._resynchronize(f"we want a fresh list, to learn about {min(new)}"):
+            self._asked_about |= lasting
+
+    def _is_stranger(self, path: str, known: set[str]) -> bool:
+        ids, ended = ids_in(path), self._node.books.ended.keys()
+        return (
+            known.isdisjoint(ids)
+            and ended.isdisjoint(ids)
+            and not self._node.cgroups.is_empty(path)
+        )
+
+    def _grace(self, path: str) -> int:
+        """In rounds. A sandbox, which has the least weight, is reported only once it is up."""
+        return _SANDBOX_GRACE if self._node.cgroups[path].weight == "1" else 1

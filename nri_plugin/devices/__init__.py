@@ -1,0 +1,1 @@
+"""Finds the NUMA nodes of a container's devices."""

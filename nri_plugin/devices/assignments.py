@@ -1,0 +1,164 @@
+"""Which devices kubelet gave to a pod, asked as seldom as is safe.
+
+A container's own description cannot rule devices out: a device plugin may hand over nothing but
+environment variables. kubelet's device checkpoint can. It is written before a pod is admitted and
+names every pod that has a device. Its format is private, so it is only searched for the pod's uid,
+and believed only beside the socket of the device manager that writes it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from nri_plugin.allocation.workload import PodSpec
+from nri_plugin.config.kubelet_files import DEVICE_MANAGER
+from nri_plugin.config.schema import Config
+from nri_plugin.kube.podresources_client import Kubelet, KubeletError
+from nri_plugin.placement.request import Locality
+from nri_plugin.protos import podresources_pb2 as api
+from nri_plugin.topology.cpuset import EMPTY, LIMIT, NodeSet
+
+CHECKPOINT = "kubelet_internal_checkpoint"
+WHOLE_POD = ""
+
+_CALL_SECONDS = 5.0  # Longer than a reply may take, so that a late answer serves kubelet's retry.
+_OVERTAKE_SECONDS = 0.1
+_ASK_AGAIN_SECONDS = 0.5
+_INVENTORY_SECONDS = 5.0
+_BACK_OFF_SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.2, 0.3, 0.5)
+
+_Reply = TypeVar("_Reply", bound=Message)
+
+ByContainer = Mapping[str, tuple[Locality, ...]]
+"""By container name, and under WHOLE_POD for all of them together."""
+
+
+class Unanswered(Exception):
+    """A source of hints could not be asked. The message says which, and why."""
+
+
+class Assignments:
+    def __init__(self, config: Config) -> None:
+        self._kubelet = Kubelet(config.kubelet_root)
+        self._checkpoint = config.host_root / DEVICE_MANAGER / CHECKPOINT
+        self._registry = config.host_root / DEVICE_MANAGER / "kubelet.sock"
+        self._next_list: asyncio.Task[api.ListPodResourcesResponse | str] | None = None
+        self._last_list: asyncio.Task[api.ListPodResourcesResponse | str] | None = None
+        self._devices_seen = False
+        self._inventory_empty = False
+
+    def ruled_out(self) -> bool:
+        """Whether no pod on this node can have a device from kubelet. It only looks up names."""
+        if os.access(self._checkpoint, os.F_OK):
+            return False
+        return os.access(self._registry, os.F_OK) or not self._kubelet.seen()
+
+    @property
+    def unlikely(self) -> bool:
+        """Whether kubelet lately had no device with a place. A plugin may have registered since."""
+        return self._inventory_empty and not self._devices_seen
+
+    async def watch(self) -> None:
+        """Load gRPC before a pod needs it, and keep `unlikely` current."""
+        await self._kubelet.appeared()
+        # One sighting settles it: a restarted kubelet lists none until its plugins return.
+        while not self._devices_seen:
+            self._inventory_empty = False if self._registry.exists() else await self._has_none()
+            await asyncio.sleep(_INVENTORY_SECONDS)
+
+    async def of(self, pod: PodSpec) -> ByContainer | None:
+        """The places of a pod's devices, or None if kubelet does not list the pod."""
+        recorded = await self._recorded(pod)
+        if not recorded and (self._registry.exists() or not self._kubelet.seen()):
+            if recorded is not None:
+                return {}
+            if self.ruled_out():
+                return None
+        listing = await self._fresh_listing()
+        found = [
+            _by_container(each)
+            for each in listing.pod_resources
+            if each.name == pod.name and each.namespace == pod.namespace
+        ]
+        if not found:
+            if recorded:
+                raise Unanswered("kubelet gave the pod devices, but does not list it yet")
+            return None
+        if any(each != found[0] for each in found):
+            raise Unanswered("kubelet still lists an earlier pod of the same name")
+        self._devices_seen |= bool(found[0][WHOLE_POD])
+        return found[0]
+
+    async def _recorded(self, pod: PodSpec) -> bool | None:
+        """Whether the checkpoint names the pod. None if there is none to read."""
+        if os.access(self._checkpoint, os.F_OK):
+            with suppress(OSError):
+                return pod.uid.encode() in await asyncio.to_thread(self._checkpoint.read_bytes)
+        return None
+
+    async def _fresh_listing(self) -> api.ListPodResourcesResponse:
+        """A List sent from now on. An earlier one may show an earlier pod of the same name."""
+        calls = set()
+        while True:
+            self._next_list = self._next_list or asyncio.create_task(self._list())
+            calls.add(self._next_list)
+            # One stuck call must not hide that kubelet has recovered.
+            done, _ = await asyncio.wait(
+                calls, timeout=_ASK_AGAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if done:
+                listing = done.pop().result()
+                if isinstance(listing, str):
+                    raise Unanswered(listing)
+                return listing
+
+    async def _list(self) -> api.ListPodResourcesResponse | str:
+        """One List for all the pods that ask before it is sent, or why it failed."""
+        if self._last_list and not self._last_list.done():
+            await asyncio.wait([self._last_list], timeout=_OVERTAKE_SECONDS)
+        self._last_list, self._next_list = self._next_list, None
+        try:
+            return await self._ask("List", api.ListPodResourcesResponse)
+        except Unanswered as error:
+            return str(error)
+
+    async def _has_none(self) -> bool:
+        try:
+            reply = await self._ask("GetAllocatableResources", api.AllocatableResourcesResponse)
+        except Unanswered:
+            return False
+        self._devices_seen |= bool(_localities(reply.devices))
+        return not self._devices_seen
+
+    async def _ask(self, method: str, reply: type[_Reply]) -> _Reply:
+        pauses = iter(_BACK_OFF_SECONDS)
+        while True:
+            try:
+                return reply.FromString(await self._kubelet.call(method, b"", _CALL_SECONDS))
+            except DecodeError:
+                raise Unanswered(f"kubelet's answer to {method} is garbled") from None
+            except KubeletError as error:
+                # All of kubelet's clients share one rate limit.
+                if error.code != "RESOURCE_EXHAUSTED" or not (pause := next(pauses, 0)):
+                    raise Unanswered(f"kubelet's PodResources API failed with {error}") from None
+            await asyncio.sleep(pause)
+
+
+def _by_container(pod: api.PodResources) -> ByContainer:
+    found = {each.name: _localities(each.devices) for each in pod.containers}
+    found[WHOLE_POD] = _localities(device for each in pod.containers for device in each.devices)
+    return found
+
+
+def _localities(devices: Iterable[api.ContainerDevices]) -> tuple[Locality, ...]:
+    places: dict[str, NodeSet] = {}
+    for device in devices:
+        if nodes := NodeSet.of(node.ID for node in device.topology.nodes if 0 <= node.ID < LIMIT):
+            places[device.resource_name] = places.get(device.resource_name, EMPTY) | nodes
+    return tuple(Locality(name, nodes) for name, nodes in sorted(places.items()))

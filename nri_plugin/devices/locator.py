@@ -1,0 +1,160 @@
+"""Finds where a container's devices are, without ever holding up the loop.
+
+Each question (kubelet's devices for a pod, a `near` value, a list of device nodes) is a task,
+kept until its pod is forgotten. An answer stands for the pod's life, so a restart or a resize
+needs no source to be up. A failure is never reused: `find` asks again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nri_plugin.allocation.workload import (
+    NOWHERE,
+    ContainerSpec,
+    Device,
+    PodSpec,
+    Qos,
+    Surroundings,
+)
+from nri_plugin.config.schema import Config
+from nri_plugin.devices.assignments import WHOLE_POD, Assignments, ByContainer, Unanswered
+from nri_plugin.devices.device_nodes import Devices, is_privileged
+from nri_plugin.devices.interfaces import Interfaces
+from nri_plugin.placement.policy import Scope
+from nri_plugin.placement.request import Locality
+
+# How long after asking a kubelet without devices may still surprise us. Making the sandbox
+# usually takes longer, so nothing waits.
+_GRACE_SECONDS = 0.1
+
+_KUBELET = None
+_Question = None | str | tuple[Device, ...]
+"""_KUBELET, a `near` value, or device nodes."""
+
+
+class _Lookup(NamedTuple):
+    task: asyncio.Task[ByContainer | None]
+    started: float
+
+    @property
+    def answer(self) -> ByContainer | None:
+        task = self.task
+        return task.result() if task.done() and not (task.cancelled() or task.exception()) else None
+
+
+class Locator:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        """Replace it on a reload. Only the topology scope is read again."""
+        self._assignments = Assignments(config)
+        self._devices = Devices(config.host_root)
+        self._interfaces = Interfaces(config.host_root)
+        self._pods: dict[str, dict[_Question, _Lookup]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._watcher = asyncio.create_task(self._assignments.watch())
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        for lookups in self._pods.values():
+            for lookup in lookups.values():
+                lookup.task.cancel()
+        self._pods.clear()
+
+    def prefetch(self, pod: PodSpec, near: Iterable[str]) -> None:
+        """Start on what the pod's containers will need."""
+        for question in self._questions(pod, (), near):
+            self._look_up(pod, question)
+
+    def known(
+        self, pod: PodSpec, container: ContainerSpec, near: Sequence[str]
+    ) -> Surroundings | None:
+        """The container's surroundings, or None if `find` must be awaited."""
+        questions = self._questions(pod, container.devices, near)
+        if not questions:
+            return NOWHERE
+        lookups = self._pods.get(pod.uid, {})
+        localities: tuple[Locality, ...] = ()
+        for question in questions:
+            if question not in lookups or (answer := lookups[question].answer) is None:
+                return None
+            localities += self._share(answer, question, container)
+        return Surroundings(localities)
+
+    async def find(
+        self, pod: PodSpec, container: ContainerSpec, near: Sequence[str], timeout: float
+    ) -> Surroundings:
+        """What can be learnt within the timeout. Raises Refusal for a bad `near`."""
+        deadline = time.monotonic() + timeout
+        lookups = {
+            question: self._look_up(pod, question)
+            for question in self._questions(pod, container.devices, near)
+        }
+        localities: tuple[Locality, ...] = ()
+        unknown = []
+        # kubelet comes last, so that a bad `near` is refused without waiting for it.
+        for question, (task, started) in lookups.items():
+            optional = question is _KUBELET and self._assignments.unlikely and not container.devices
+            limit = min(deadline, started + _GRACE_SECONDS) if optional else deadline
+            if not task.done():
+                await asyncio.wait([task], timeout=max(0, limit - time.monotonic()))
+            if task.done() and not task.cancelled():
+                try:
+                    localities += self._share(task.result() or {}, question, container)
+                except Unanswered as error:
+                    unknown.append(str(error))
+            elif not optional:
+                unknown.append(f"{_source(question)} did not answer within {timeout:.2g} s")
+        return Surroundings(localities, "; ".join(unknown))
+
+    def forget(self, pod: PodSpec) -> None:
+        # What is still running ends by itself, and `find` may be waiting for it.
+        self._pods.pop(pod.uid, None)
+
+    def _questions(
+        self, pod: PodSpec, devices: tuple[Device, ...], near: Iterable[str]
+    ) -> list[_Question]:
+        if pod.qos is not Qos.GUARANTEED:
+            return []
+        questions: list[_Question] = list(dict.fromkeys(near))
+        if devices and not is_privileged(devices):
+            questions.append(devices)
+        if not self._assignments.ruled_out():
+            questions.append(_KUBELET)
+        return questions
+
+    def _look_up(self, pod: PodSpec, question: _Question) -> _Lookup:
+        lookups = self._pods.setdefault(pod.uid, {})
+        lookup = lookups.get(question)
+        if lookup is None or (lookup.task.done() and lookup.answer is None):
+            task = asyncio.create_task(self._answer(pod, question))
+            # A failure that nobody waited for is not worth asyncio's warning.
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            lookup = lookups[question] = _Lookup(task, time.monotonic())
+        return lookup
+
+    async def _answer(self, pod: PodSpec, question: _Question) -> ByContainer | None:
+        if isinstance(question, str):
+            return {WHOLE_POD: await self._interfaces.locate(question)}
+        if isinstance(question, tuple):
+            return {WHOLE_POD: await asyncio.to_thread(self._devices.localities, question)}
+        return await self._assignments.of(pod)
+
+    def _share(
+        self, answer: ByContainer, question: _Question, container: ContainerSpec
+    ) -> tuple[Locality, ...]:
+        """Under pod scope the first container chooses for all, so it must see all devices."""
+        own = question is _KUBELET and self.config.policy.scope is not Scope.POD
+        return answer.get(container.name if own else WHOLE_POD, ())
+
+
+def _source(question: _Question) -> str:
+    if isinstance(question, str):
+        return f"the search for {question[:40]!r}"
+    return "kubelet's PodResources API" if question is _KUBELET else "sysfs"

@@ -1,0 +1,1 @@
+"""Makes the host say what the books say."""

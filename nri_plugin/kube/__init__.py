@@ -1,0 +1,1 @@
+"""Talks to Kubernetes: kubelet's PodResources API, and our own copy of it."""

@@ -1,0 +1,40 @@
+"""How sets of CPUs lie across a machine's cores, L3 caches, NUMA nodes and sockets."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from nri_plugin.placement.tables import Level
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.machine import Machine
+
+BOUNDARIES = ("core", "l3", "numa_node", "socket")
+
+
+class Span(NamedTuple):
+    spans: int
+    needs: int
+    """The fewest groups that hold as many CPUs, on an empty machine."""
+
+
+@lru_cache(1)
+def _levels(machine: Machine) -> dict[str, Level]:
+    groups = (machine.cores, machine.l3s, machine.nodes, machine.sockets)
+    return dict(zip(BOUNDARIES, map(Level, groups), strict=True))
+
+
+def alignment(machine: Machine, cpus: CpuSet) -> dict[str, Span]:
+    online = cpus & machine.online
+    return {
+        boundary: Span(len(level.touching(online.mask)), level.needed(len(online)))
+        for boundary, level in _levels(machine).items()
+    }
+
+
+def largest_free_blocks(machine: Machine, free: CpuSet) -> dict[str, int]:
+    """Count the most `free` CPUs that one group has, at each boundary."""
+    return {
+        boundary: max([(group & free.mask).bit_count() for group in level.ids])
+        for boundary, level in _levels(machine).items()
+    }

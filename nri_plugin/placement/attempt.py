@@ -1,0 +1,128 @@
+"""What every decision about one request shares: its supply, its hints, its checks, its memory."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import and_, or_
+
+from nri_plugin.placement import refusals
+from nri_plugin.placement.hints import CpuHints, Hints, ListedHints, describe
+from nri_plugin.placement.memory import MemoryHints
+from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
+from nri_plugin.placement.request import Refusal, Request, Room
+from nri_plugin.placement.resources import Booking
+from nri_plugin.placement.tables import Layout, bits
+
+
+class Admission:
+    def __init__(self, layout: Layout, request: Request, room: Room, policy: Policy) -> None:
+        self.layout = layout
+        self.request = request
+        self.room = room
+        self.policy = policy
+        self.within = request.within.mask & layout.all_nodes
+        self.devices = self._device_hints() if request.localities else []
+        self.memory = None
+        if policy.static_memory or any(request.hugepages.values()):
+            self.memory = MemoryHints(layout, request, room, policy)
+        self.why: list[str] = []
+        self.nodes = 0
+        """The nodes chosen, to which memory is to come."""
+        self.note = ""
+        """Why the supply is less than what looks free, for a refusal to add."""
+
+    def _device_hints(self) -> list[ListedHints]:
+        """The devices are already chosen, so each kind prefers exactly the nodes that it is on."""
+        places = [(it.name, self.layout.with_cpus(it.nodes.mask)) for it in self.request.localities]
+        anywhere = reduce(or_, (nodes for _, nodes in places))
+        return [ListedHints(name, [nodes], [anywhere]) for name, nodes in places if nodes]
+
+    def homes(self) -> list[int]:
+        """Where its CPUs belong if the hints do not agree, best first."""
+        homes = [self.within] if self.within else []
+        if self.devices:
+            places = [device.liked[0] for device in self.devices]
+            homes += [reduce(and_, places), reduce(or_, places)]
+        return homes
+
+    def anchor(self) -> int:
+        """The nodes of its devices, or else of its memory or huge pages."""
+        if self.devices:
+            return self.homes()[-1]
+        nodes = self.request.mems.mask
+        if not nodes and self.memory and any(self.request.hugepages.values()):
+            nodes = reduce(or_, self.memory.preferred(), 0)
+        return self.layout.with_cpus(nodes) if nodes else 0
+
+    def providers(self, free: int) -> list[Hints]:
+        providers: list[Hints] = [*self.devices]
+        if self.memory and self.policy.static_memory and self.memory.possible:
+            providers.append(self.memory)
+        if self.request.cpus:
+            by_socket = CpuOption.ALIGN_SOCKET in self.policy.options
+            providers.append(CpuHints(self.layout, free, self.request.cpus, by_socket))
+        return providers
+
+    def supply(self, isolated: bool, held: int = 0) -> int:
+        """The free CPUs of one kind, less one if the shared pool could otherwise be emptied."""
+        room, count = self.room, self.request.cpus - held.bit_count()
+        free = room.free.mask & self.layout.online & ~held
+        apart = free & room.isolated.mask
+        if isolated:
+            free = apart
+        elif apart:
+            free ^= apart
+            self.note = (
+                f"{apart.bit_count()} more are isolated: they need {CpuOption.PREFER_ISOLATED},"
+                " and are not mixed with others"
+            )
+        shared = room.shared.mask
+        if 0 < shared.bit_count() <= count and not shared & ~free:
+            # What is too large in any case is refused with kubelet's own numbers.
+            if self.policy.strategy is Strategy.KUBELET and count > free.bit_count():
+                return free
+            self.note = "one more is free, but the shared pool cannot be left empty"
+            split = shared & ~self.layout.cores.whole(free)
+            free ^= 1 << (split or shared).bit_length() - 1
+        return free
+
+    def check_count(self, free: int) -> None:
+        if self.request.cpus > free.bit_count():
+            raise refusals.not_enough_cpus(self.request.cpus, free.bit_count()).noting(self.note)
+
+    def check_cores(self, physical: int, free: int) -> None:
+        if self.request.cpus % self.layout.cores.threads:
+            raise refusals.not_whole_cores(self.request.cpus, self.layout.cores.threads)
+        if self.request.cpus > physical.bit_count():
+            raise self.too_few_cores(physical, free)
+
+    def too_few_cores(self, physical: int, free: int) -> Refusal:
+        return refusals.not_enough_cores(
+            self.request.cpus, physical.bit_count(), self.layout.cores.threads, free.bit_count()
+        ).noting(self.note)
+
+    def misaligned(self, providers: list[Hints], rule: str = "") -> Refusal:
+        return refusals.misaligned(self.layout, self.policy, providers, rule).noting(self.note)
+
+    def book_memory(self, cpus: int) -> tuple[int, Booking]:
+        """Its memory nodes, which are none unless memory is static, and what each is charged."""
+        memory, layout, policy = self.memory, self.layout, self.policy
+        if not memory:
+            return 0, {}
+        mems = self.request.mems.mask & layout.all_nodes
+        if not policy.static_memory:
+            # The kernel takes huge pages from the nodes nearest to the CPUs that touch them.
+            home = mems or layout.nodes_of(cpus) or min(memory.preferred(), default=0)
+            return 0, memory.book(layout.outward(home))
+        if not memory.possible:
+            raise refusals.not_enough_memory(memory)
+        home = mems or self.within or self.nodes
+        if policy.topology.strict:
+            home |= self.nodes
+        nodes = memory.nodes_for(home)
+        if policy.topology.strict and home and nodes & ~home:
+            single = policy.topology is TopologyPolicy.SINGLE_NODE
+            if single or self.within or not memory.prefers(nodes):
+                raise refusals.memory_misaligned(memory, home)
+        self.why.append(f"Its memory is on {describe([nodes])}.")
+        return nodes, memory.book(list(bits(nodes)))

@@ -1,0 +1,190 @@
+"""A machine's shape as tables of plain integer masks, which is what the hot loops work on.
+
+Throughout placement, an `int` that names CPUs or nodes is a bitmask. One node is a mask of one bit.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import accumulate, combinations
+
+from nri_plugin.placement.subsets import best
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.machine import Machine, default_distance
+
+_REMEMBERED_NODE_SETS = 512
+
+
+def bits(mask: int) -> Iterator[int]:
+    """Each member as a mask of its own, lowest first."""
+    while mask:
+        bit = mask & -mask
+        yield bit
+        mask ^= bit
+
+
+class Level:
+    """The cores, L3s, nodes or sockets of a machine."""
+
+    def __init__(self, groups: Mapping[int, CpuSet]) -> None:
+        self.ids = {cpus.mask: group for group, cpus in groups.items()}
+        self.of_cpu = {cpu: cpus.mask for cpus in groups.values() for cpu in cpus}
+        self.smallest = min(map(len, groups.values()))
+        self._reach = [0, *accumulate(sorted(map(len, groups.values()), reverse=True))]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def needed(self, count: int) -> int:
+        """The fewest groups that have `count` CPUs; all of them if the machine has too few."""
+        return bisect_left(self._reach, count, hi=len(self.ids))
+
+    def touching(self, cpus: int) -> list[int]:
+        """The groups that have one of `cpus`. The cost follows the answer, not the machine."""
+        found = []
+        while cpus:
+            group = self.of_cpu[cpus.bit_length() - 1]
+            found.append(group)
+            cpus &= ~group
+        return found
+
+    def around(self, cpus: int) -> int:
+        """All the CPUs of the groups that have one of `cpus`."""
+        return sum(self.touching(cpus))
+
+
+class Cores(Level):
+    """Questions about every core at once, answered by shifting siblings onto each other."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine.cores)
+        self.threads = machine.threads_per_core
+        self._online = machine.online.mask
+        lower_by_shift: dict[int, int] = {}
+        for core in machine.cores.values():
+            for low, high in combinations(core, 2):
+                lower_by_shift[high - low] = lower_by_shift.get(high - low, 0) | 1 << low
+        self._siblings = tuple(lower_by_shift.items())
+        self.full_sized = self.by_count(self._online)[self.threads]
+
+    def around(self, cpus: int) -> int:
+        result = cpus
+        for shift, lower in self._siblings:
+            result |= (cpus & lower) << shift | cpus >> shift & lower
+        return result
+
+    def whole(self, cpus: int) -> int:
+        """Those of `cpus` whose siblings are all among them."""
+        return cpus & ~self.around(self._online & ~cpus)
+
+    def firsts(self, cpus: int) -> int:
+        """The lowest of `cpus` on each core."""
+        later = 0
+        for shift, lower in self._siblings:
+            later |= (cpus & lower) << shift
+        return cpus & ~later
+
+    def by_count(self, cpus: int) -> list[int]:
+        """At index n, those of `cpus` on cores that have exactly n of them."""
+        counted = [0, cpus] + [0] * (self.threads - 1)
+        for shift, lower in self._siblings:
+            paired = cpus & cpus >> shift & lower
+            for has_sibling in (paired, paired << shift):
+                for count in range(self.threads - 1, 0, -1):
+                    moved = counted[count] & has_sibling
+                    counted[count] ^= moved
+                    counted[count + 1] |= moved
+        return counted
+
+
+def _domains(machine: Machine) -> Iterator[CpuSet]:
+    for l3 in machine.l3s.values():
+        for node in {machine.cpus[cpu].numa for cpu in l3}:
+            yield l3 & machine.nodes[node]
+
+
+class Layout:
+    def __init__(self, machine: Machine) -> None:
+        self.online = machine.online.mask
+        self.slow = machine.slow.mask
+        self.cores = Cores(machine)
+        self.l3s = Level(machine.l3s)
+        self.nodes = Level(machine.nodes)
+        self.sockets = Level(machine.sockets)
+        self.domains = Level(dict(enumerate(_domains(machine))))
+        """The smallest level above cores: each L3, or its part in a node where that is smaller."""
+        self.node_cpus = {1 << node: cpus.mask for node, cpus in machine.nodes.items()}
+        self.cpu_nodes = sum(self.node_cpus)
+        self.all_nodes = self.cpu_nodes | CpuSet.of(machine.numa).mask
+        self._rings = {1 << node: self._rings_of(machine, node) for node in CpuSet(self.all_nodes)}
+        self.every_node = list(self._rings)
+        remember = lru_cache(_REMEMBERED_NODE_SETS)
+        self.cpus_of = remember(self._cpus_of)
+        self.l3s_of = remember(self._l3s_of)
+        self.span = remember(self._span)
+        self.outward = remember(self._outward)
+
+    def _rings_of(self, machine: Machine, node: int) -> list[tuple[int, int]]:
+        """Each distance from `node`, nearest first, with the nodes that lie at it."""
+        known = machine.numa[node].distances if node in machine.numa else {}
+        rings: dict[int, int] = {}
+        for other in CpuSet(self.all_nodes):
+            distance = known.get(other, default_distance(node, other))
+            rings[distance] = rings.get(distance, 0) | 1 << other
+        return sorted(rings.items())
+
+    def nodes_of(self, cpus: int) -> int:
+        nodes = 0
+        for node in self.nodes.touching(cpus):
+            nodes |= 1 << self.nodes.ids[node]
+        return nodes
+
+    def _cpus_of(self, nodes: int) -> int:
+        return sum(self.node_cpus[node] for node in bits(nodes & self.cpu_nodes))
+
+    def _l3s_of(self, nodes: int) -> list[int]:
+        """The part of each L3 that lies in `nodes`."""
+        cpus = self.cpus_of(nodes)
+        return [l3 & cpus for l3 in self.l3s.touching(cpus)]
+
+    def _span(self, nodes: int) -> int:
+        """The distances within `nodes`, summed. For sets of one size it ranks as their mean."""
+        return sum(
+            distance * (ring & nodes).bit_count()
+            for node in bits(nodes)
+            for distance, ring in self._rings[node]
+        )
+
+    def nearest(self, candidates: list[int], anchor: int) -> list[int]:
+        """The sets of nodes that lie nearest to `anchor`."""
+        return best(candidates, lambda nodes: self._gap(nodes, anchor))
+
+    def _gap(self, nodes: int, anchor: int) -> int:
+        """How far each of `nodes` outside `anchor` is from the nearest in it, summed."""
+        total = 0
+        for node in bits(nodes & ~anchor):
+            for distance, ring in self._rings[node]:
+                if ring & anchor:
+                    total += distance
+                    break
+        return total
+
+    def _outward(self, anchor: int) -> list[int]:
+        """Every node, nearest to `anchor` first."""
+        return sorted(self._rings, key=lambda node: self._gap(node, anchor))
+
+    def neighbourhood(self, node: int) -> int:
+        """`node` and the nodes that are nearest to it."""
+        return node | sum(ring for _, ring in self._rings[node][:2])
+
+    def sockets_in(self, nodes: int) -> int:
+        return len(self.sockets.touching(self.cpus_of(nodes)))
+
+    def with_cpus(self, nodes: int) -> int:
+        """`nodes`, with the nearest node that has CPUs in place of each that has none."""
+        result = nodes & self.cpu_nodes
+        for node in bits(nodes & self.all_nodes & ~self.cpu_nodes):
+            result |= next(near for near in self.outward(node) if near & self.cpu_nodes)
+        return result

@@ -1,1 +1,0 @@
-"""Reads back what the kernel enforces, repairs it, and notices what the runtime never reported."""

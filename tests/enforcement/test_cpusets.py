@@ -1,0 +1,157 @@
+"""Enforcement under systemd, played by a server that speaks D-Bus. The lab has the real one."""
+
+import socket
+import threading
+from contextlib import suppress
+
+import pytest
+from jeepney import HeaderFields, Parser, new_error, new_method_return
+
+from nri_plugin.allocation.workload import Qos
+from nri_plugin.config.schema import load_config
+from nri_plugin.enforcement.release import exclusive_containers, release_all
+from nri_plugin.simulation.node import simulated_node
+from nri_plugin.simulation.pod import make_pod
+from nri_plugin.topology.cpuset import CpuSet
+from tests.allocation.world import M16
+from tests.daemon.support import metric, wait_until
+
+BURSTABLE = "kubepods-burstable.slice"
+
+
+class StandInSystemd:
+    def __init__(self, node):
+        self.node, self.calls, self.given, self.allowed = node, [], [], {}
+        self.responsive = threading.Event()
+        self.responsive.set()
+        for directory in ("systemd/system", "dbus"):
+            (node.host.root / "run" / directory).mkdir(parents=True)
+
+    def listen(self):
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(self.node.host.root / "run/dbus/system_bus_socket"))
+        listener.listen()
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def _accept(self, listener):
+        while True:
+            connection, _ = listener.accept()
+            with connection, connection.makefile("rb") as stream, suppress(OSError):
+                stream.readline()
+                connection.sendall(b"OK 00\r\n")
+                stream.readline()
+                parser = Parser()
+                while data := stream.read1(4096):
+                    for call in parser.feed(data):
+                        connection.sendall(self._answer(call).serialise(1))
+
+    def _answer(self, call):
+        if call.header.fields[HeaderFields.member] == "Hello":
+            return new_method_return(call, "s", (":1.1",))
+        self.responsive.wait()
+        unit, runtime, properties = call.body
+        path = next(self.node.cgroups.root.rglob(unit), None)
+        if not (path and runtime):
+            return new_error(call, "org.freedesktop.systemd1.NoSuchUnit", "s", ("not found",))
+        cgroup = str(path.relative_to(self.node.cgroups.root))
+        for name, (_, value) in properties:
+            self.calls.append((unit, name))
+            if name == "AllowedCPUs":
+                self.allowed[unit] = CpuSet(int.from_bytes(value, "little"))
+                self.given.append(self.allowed[unit])
+                self.node.cgroups.write(cgroup, "cpuset.cpus", self.allowed[unit])
+            else:
+                self.node.cgroups.set_quota(cgroup, 0 if value == 2**64 - 1 else value // 10)
+        return new_method_return(call)
+
+
+@pytest.fixture
+def host():
+    with simulated_node(M16, {"reservedSystemCPUs": "0"}, start=False) as node:
+        yield node, StandInSystemd(node)
+        assert "Traceback" not in node.daemon.log
+
+
+@pytest.fixture
+def running(host):
+    node, systemd = host
+    systemd.listen()
+    node.daemon.start()
+    return host
+
+
+def test_a_move_of_the_pool_is_one_call_for_each_slice_and_touches_no_scope(running):
+    node, systemd = running
+    for number in range(20):
+        node.run(make_pod(f"b{number}", 1, Qos.BURSTABLE))
+    fractional = node.run(make_pod("fractional", 0.5))
+    pod = node.add(make_pod("db", 2))
+    wait_until(lambda: pod.cgroup.rpartition("/")[2] in systemd.allowed)
+    systemd.calls.clear()
+    pod.start()
+    assert systemd.allowed[BURSTABLE] == fractional.cpus() == M16.online - pod.cpus()
+    assert sorted(name for _, name in systemd.calls) == ["AllowedCPUs"] * 4 + ["CPUQuotaPerSecUSec"]
+    assert all(unit.endswith(".slice") for unit, _ in systemd.calls)
+
+
+def test_while_systemd_hangs_files_are_written_and_properties_follow(running):
+    node, systemd = running
+    systemd.responsive.clear()
+    pods = [node.run(make_pod(name, 2)) for name in "abc"]
+    pool = M16.online - CpuSet.union(pod.cpus() for pod in pods)
+    assert (len(pool), node.shared_cpus(), list(node.port.drops)) == (10, pool, [])
+    pods[0].restart()
+    assert node.shared_cpus() == pool
+    pods[1].resize(cpus=1)
+    pods[2].delete()
+    assert pods[1].quota() is None
+    pool = node.shared_cpus()
+    assert len(pool) == 13
+    node.cgroups.write(node.cgroups.qos_cgroup(Qos.BURSTABLE), "cpuset.cpus", M16.online)
+    wait_until(lambda: metric(node, "drift_repairs_total") == 1)
+    assert node.shared_cpus() == pool
+    systemd.responsive.set()
+    wait_until(lambda: systemd.allowed[BURSTABLE] == pool)
+
+
+def test_a_wide_pool_that_systemd_has_not_got_to_is_replaced_by_the_narrow_one(running):
+    node, systemd = running
+    pod = node.run(make_pod("db", 2))
+    sharers = [node.run(make_pod(f"f{number}", 0.1)) for number in range(30)]
+    units, pool = [each.cgroup.rpartition("/")[2] for each in sharers], M16.online - pod.cpus()
+    wait_until(lambda: all(systemd.allowed.get(unit) == pool for unit in units))
+    systemd.responsive.clear()
+    systemd.given.clear()
+    pod.restart()
+    assert all(each.cpus() == pool for each in sharers)
+    systemd.responsive.set()
+    wait_until(lambda: pool in systemd.given)
+    wait_until(lambda: all(systemd.allowed[unit] == pool for unit in units))
+    assert 0 < systemd.given.count(M16.online) <= 8
+
+
+def test_without_a_bus_files_are_written_and_properties_follow(host):
+    node, systemd = host
+    node.daemon.start()
+    pool = M16.online - node.run(make_pod("db", 2)).cpus()
+    assert node.shared_cpus() == pool
+    systemd.listen()
+    wait_until(lambda: systemd.allowed.get(BURSTABLE) == pool)
+    assert node.daemon.log.count("cannot reach systemd") == 1
+
+
+def test_release_gives_everything_back(running):
+    node, systemd = running
+    pod = node.run(make_pod("db", 2, sidecars={"side": 0.5}))
+    config = load_config(node.config_path)
+    assert exclusive_containers(config) == ["default/db/app"]
+    node.daemon.stop()
+    drop_ins = node.host.root / f"run/systemd/transient/{BURSTABLE}.d"
+    drop_ins.mkdir(parents=True)
+    for name in ("50-AllowedCPUs.conf", "50-CPUWeight.conf"):
+        (drop_ins / name).touch()
+    release_all(config)
+    assert [each.name for each in drop_ins.iterdir()] == ["50-CPUWeight.conf"]
+    assert not any(systemd.allowed.values())
+    assert (node.shared_cpus(), pod.cpus("side")) == (M16.online, M16.online)
+    assert node.cgroups.quota(pod.cgroup) == 250_000

@@ -1,0 +1,118 @@
+"""The enforcer against a systemd that stalls and fails at random, on a clock that never waits."""
+
+import asyncio
+import random
+import selectors
+from contextlib import closing, suppress
+from types import SimpleNamespace
+
+import pytest
+
+from nri_plugin.enforcement.cpusets import Enforcer
+from nri_plugin.host.systemd import Unreachable
+from nri_plugin.placement.request import Refusal
+from nri_plugin.topology.cpuset import CpuSet
+from tests.allocation.world import World
+
+LIMIT_S = 0.8
+
+
+class SkippingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        self.now += timeout
+        return []
+
+
+class Host:
+    """Both the cgroup files and systemd, which writes a unit's file whenever it is set."""
+
+    def __init__(self, chance):
+        self.files, self.properties, self.chance, self.healthy = {}, {}, chance, False
+
+    def exists(self, path):
+        return True
+
+    manages = exists
+
+    def __getitem__(self, path):
+        return SimpleNamespace(exclusive=None)
+
+    def write(self, path, setting):
+        if setting.cpus:
+            self.files[path] = setting.cpus
+
+    async def set(self, changes):
+        for path, values in changes:
+            delays = [0.002] if self.healthy else [0.002] * 12 + [0.05, 0.3, 2]
+            await asyncio.sleep(self.chance.choice(delays))
+            if not self.healthy and self.chance.random() < 0.03:
+                raise Unreachable("it is re-executing")
+            if allowed := dict(values).get("AllowedCPUs"):
+                self.properties[path] = CpuSet(int.from_bytes(allowed[1], "little"))
+            if path in self.properties:
+                self.files[path] = self.properties[path]
+        return {}
+
+
+class EnforcedWorld(World):
+    def __init__(self, host):
+        super().__init__()
+        self.enforcer, self._enforced = Enforcer(host, host, self.books), self.books
+
+    def enforce(self):
+        if self._enforced is not self.books:
+            self._enforced = self.books
+            self.enforcer.start_over(self.books)
+        self.enforcer.targets.touched |= self.books.touched
+        super().enforce()
+        self.enforcer.push()
+
+    def wrong(self, cpusets):
+        wanted = self.enforcer.targets.settings.items()
+        return [path for path, each in wanted if each.cpus and cpusets.get(path) != each.cpus]
+
+
+async def churn(chance):
+    host, clock = Host(chance), asyncio.get_running_loop().time
+    world = EnforcedWorld(host)
+    for number in range(chance.choice([1, 5, 15])):
+        world.run(f"sharer-{number}", 0.1)
+    for number in range(30):
+        name, step = chance.choice(list(world.pods)), chance.random()
+        with suppress(Refusal):
+            if step < 0.4 or f"{name}/app" not in world.running or len(world.pods) == 1:
+                world.run(f"pod-{number}", chance.choice([0.5, 1, 2]))
+            elif step < 0.65:
+                world.resize(name, chance.choice([0.5, 1, 2, 3]))
+            elif step < 0.9:
+                world.delete(name)
+            else:
+                world.restart()
+        if chance.random() < 0.6:
+            deadline = clock() + LIMIT_S
+            await world.enforcer.barrier(LIMIT_S)
+            assert clock() < deadline + 0.001
+            assert not world.wrong(host.files)
+        await asyncio.sleep(chance.choice([0, 0.001, 0.01, 0.2, 1]))
+    host.healthy = True
+    for _ in range(2):
+        await asyncio.sleep(30)
+        world.enforce()
+    assert not world.enforcer.busy
+    assert world.wrong(host.files) == world.wrong(host.properties) == []
+
+
+@pytest.mark.parametrize("seeds", [range(n, n + 50) for n in (0, 50, 100)], ids=str)
+def test_a_barrier_returns_in_time_with_the_files_right_and_the_properties_follow(
+    monkeypatch, seeds
+):
+    selector = SkippingSelector()
+    with closing(asyncio.SelectorEventLoop(selector)) as loop:
+        loop.time = lambda: selector.now
+        monkeypatch.setattr(
+            "nri_plugin.enforcement.cpusets.time", SimpleNamespace(monotonic=loop.time)
+        )
+        for seed in seeds:
+            loop.run_until_complete(churn(random.Random(seed)))
