@@ -10,7 +10,7 @@ from dataclasses import replace
 from nri_plugin.placement.conflicts import conflict
 from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
-from nri_plugin.placement.request import Holding, Locality, Placement, Refusal, Request, Room
+from nri_plugin.placement.request import Locality, Owned, Placement, Refusal, Request, Room
 from nri_plugin.placement.resources import NOTHING, Resources
 from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
@@ -66,7 +66,7 @@ def admissions(machine: Machine, policy: Policy, devices: bool = False) -> Itera
             used |= {node: used.get(node, NOTHING) + part for node, part in pod.booking.items()}
         groups = {node: pod.mems for pod in pods for node in pod.mems}
         room = Room(free, RESERVED, EMPTY, free | RESERVED, capacity, used, groups)
-        device = Locality("gpu", NodeSet.of([chance.choice(list(machine.nodes))]))
+        device = Locality("gpu", NodeSet.of([chance.choice(list(machine.cpus_by_node))]))
         request = Request(count, GI, localities=(device,) if devices else ())
         start = time.thread_time_ns()
         with suppress(Refusal):
@@ -116,14 +116,14 @@ def resizes(machine: Machine) -> list[float]:
     placer, policy, free = Placer(machine), Policy(), machine.online - RESERVED
     times: dict[int, list[float]] = {6: [], 3: []}
     while len(free) > len(machine.online) // 2:
-        held = placer.place(Request(3), Room(free, RESERVED, EMPTY, RESERVED), policy).cpus
+        owned = placer.place(Request(3), Room(free, RESERVED, EMPTY, RESERVED), policy).cpus
         for count, samples in times.items():
             # As one grant, so that the shrink has to choose within it.
-            room, holding = Room(free - held, RESERVED, EMPTY, RESERVED), Holding((held,))
+            room, grants = Room(free - owned, RESERVED, EMPTY, RESERVED), Owned((owned,))
             start = time.thread_time_ns()
-            held = placer.resize(Request(count), room, policy, holding).cpus
+            owned = placer.resize(Request(count), room, policy, grants).cpus
             samples.append((time.thread_time_ns() - start) / 1000)
-        free -= held
+        free -= owned
     return list(map(statistics.median, times.values()))
 
 

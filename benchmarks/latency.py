@@ -95,11 +95,11 @@ def life(options: Options) -> Iterator[Row]:
 
 def _live(bench: Rig) -> None:
     """The pool moves twice."""
-    witness = bench.shared[-1]
-    name = witness.manifest.containers[0].name
-    pool = witness.cpus(name)
+    neighbour = bench.shared[-1]
+    name = neighbour.manifest.containers[0].name
+    pool = neighbour.cpus(name)
     bench.run(4).delete()
-    wait_until(lambda: witness.cpus(name) == pool)
+    wait_until(lambda: neighbour.cpus(name) == pool)
 
 
 def _writes(bench: Rig) -> int:

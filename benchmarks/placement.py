@@ -8,8 +8,8 @@ from itertools import combinations
 
 from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy
-from nri_plugin.placement.request import Holding, Refusal, Request, Room
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.request import Owned, Refusal, Request, Room
+from nri_plugin.placement.tables import Tables
 from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
@@ -57,15 +57,15 @@ WORKLOADS = (
 )
 
 
-def tight_fit_exists(layout: Layout, free: int, count: int) -> bool:
+def tight_fit_exists(tables: Tables, free: int, count: int) -> bool:
     """A search of every place, which owes nothing to the one that placement makes."""
-    for nodes in combinations(layout.nodes.ids, layout.nodes.needed(count)):
+    for nodes in combinations(tables.nodes.ids, tables.nodes.needed(count)):
         there = sum(nodes) & free
-        parts = [l3 & there for l3 in layout.l3s.ids if l3 & there]
-        for l3s in combinations(parts, min(layout.l3s.needed(count), len(parts))):
+        parts = [l3 & there for l3 in tables.l3s.ids if l3 & there]
+        for l3s in combinations(parts, min(tables.l3s.needed(count), len(parts))):
             if (cpus := sum(l3s)).bit_count() >= count:
-                threads = sorted((core & cpus).bit_count() for core in layout.cores.touching(cpus))
-                if sum(threads[-layout.cores.needed(count) :]) >= count:
+                threads = sorted((core & cpus).bit_count() for core in tables.cores.touching(cpus))
+                if sum(threads[-tables.cores.needed(count) :]) >= count:
                     return True
     return False
 
@@ -75,7 +75,7 @@ class Churn:
 
     def __init__(self, machine: Machine, policy: Policy, workload: Workload, seed: int) -> None:
         self.policy, self.workload = policy, workload
-        self.placer, self.layout = Placer(machine), Layout(machine)
+        self.placer, self.tables = Placer(machine), Tables(machine)
         self.random = random.Random(seed)
         self.free = machine.online - RESERVED
         self.resized = EMPTY
@@ -101,33 +101,33 @@ class Churn:
         return Room(self.free, RESERVED, EMPTY, self.free | RESERVED, resized=told)
 
     def _arrive(self) -> None:
-        layout, count = self.layout, self.random.choice(self.workload.sizes)
+        tables, count = self.tables, self.random.choice(self.workload.sizes)
         cpus = self.placer.place(Request(count), self._room_for(count), self.policy).cpus
-        levels = (layout.nodes, layout.l3s, layout.cores)
+        levels = (tables.nodes, tables.l3s, tables.cores)
         if any(len(level.touching(cpus.mask)) > level.needed(count) for level in levels):
             self.counts["wide"] += 1
-            self.counts["forced"] += not tight_fit_exists(layout, self.free.mask, count)
+            self.counts["forced"] += not tight_fit_exists(tables, self.free.mask, count)
         self.counts["placed"] += 1
         self.pods.append(Pod((cpus,), self.random.random() < self.workload.elastic))
         self.free -= cpus
 
     def _resize(self, pod: Pod) -> None:
-        held = CpuSet.union(pod.grants)
+        owned = CpuSet.union(pod.grants)
         count = self.random.choice(self.workload.sizes)
         self.pods.remove(pod)  # It must not be the one that leaves to make the room.
-        room = self._room_for(count - len(held))
+        room = self._room_for(count - len(owned))
         self.pods.append(pod)
-        cpus = self.placer.resize(Request(count), room, self.policy, Holding(pod.grants)).cpus
-        if count > len(held):
+        cpus = self.placer.resize(Request(count), room, self.policy, Owned(pod.grants)).cpus
+        if count > len(owned):
             self.counts["grown"] += 1
-            for name, level in (("L3", self.layout.l3s), ("node", self.layout.nodes)):
-                allowed = max(len(level.touching(held.mask)), level.needed(count))
+            for name, level in (("L3", self.tables.l3s), ("node", self.tables.nodes)):
+                allowed = max(len(level.touching(owned.mask)), level.needed(count))
                 if len(level.touching(cpus.mask)) > allowed:
                     self.counts[f"left {name}"] += 1
-                    self.counts[f"left {name} at first"] += not held & self.resized
-        pod.grants = tuple(filter(None, (*(grant & cpus for grant in pod.grants), cpus - held)))
-        self.free = (self.free | held) - cpus
-        if cpus != held:
+                    self.counts[f"left {name} at first"] += not owned & self.resized
+        pod.grants = tuple(filter(None, (*(grant & cpus for grant in pod.grants), cpus - owned)))
+        self.free = (self.free | owned) - cpus
+        if cpus != owned:
             self.resized |= cpus
 
 

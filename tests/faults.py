@@ -14,7 +14,7 @@ from pathlib import Path
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.control.client import ask
 from nri_plugin.simulation.node import simulated_node
-from nri_plugin.simulation.plugin_port import Event
+from nri_plugin.simulation.plugin_port import NriEvent
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.daemon.support import wait_until
@@ -23,13 +23,13 @@ from tests.placement.support import grid
 SIZES = [0.5, 1, 1, 1.5, 2, 2, 3, 4, 6, 8]
 MOST_PODS = 14
 LOSABLE = [
-    Event.RunPodSandbox,
-    Event.CreateContainer,
-    Event.PostStartContainer,
-    Event.StopContainer,
-    Event.RemoveContainer,
-    Event.StopPodSandbox,
-    Event.RemovePodSandbox,
+    NriEvent.RunPodSandbox,
+    NriEvent.CreateContainer,
+    NriEvent.PostStartContainer,
+    NriEvent.StopContainer,
+    NriEvent.RemoveContainer,
+    NriEvent.StopPodSandbox,
+    NriEvent.RemovePodSandbox,
 ]
 
 
@@ -58,7 +58,7 @@ class FaultRun:
                 with self.node.runtime.withholding(*self.random.sample(LOSABLE, 2)) as withheld:
                     self._step()
                 self.counts["withheld"] += len(withheld)
-                self.late += [each for each in withheld if each.event >= Event.StopContainer]
+                self.late += [each for each in withheld if each.event >= NriEvent.StopContainer]
             elif roll < 0.25 and self.late:
                 self.counts["late"] += 1
                 self.node.runtime.deliver(self.random.choice(self.late))

@@ -34,7 +34,7 @@ class Exclusive(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class PodOptions:
     policy: Policy
     exclusive: Exclusive = Exclusive.IF_WHOLE
     near: tuple[str, ...] = ()
@@ -42,23 +42,23 @@ class Wishes:
     """None without the annotation. With it, even at 0, the container gets its directory."""
 
 
-def read_wishes(annotations: Mapping[str, str], container: str, rules: Rules) -> Wishes:
+def read_pod_options(annotations: Mapping[str, str], container: str, rules: Rules) -> PodOptions:
     """Raises a Refusal for a bad annotation, unless it is meant for another container."""
-    wishes = Wishes(rules.policy)
+    pod_options = PodOptions(rules.policy)
     if not annotations:
-        return wishes
+        return pod_options
     for name, (key, value) in _addressed_to(container, annotations).items():
         try:
             if name not in NAMES:
                 raise ValueError(f"there is no such annotation{suggest(name, NAMES)}")
             if len(value) > MAX_LENGTH:
                 raise ValueError(f"the value is longer than {MAX_LENGTH} characters")
-            wishes = _READERS[name](wishes, value.strip())
+            pod_options = _READERS[name](pod_options, value.strip())
         except ValueError as error:
             raise Refusal(Reason.ANNOTATION, f"{key[:128]!r}: {error}") from None
-    if wishes.policy != rules.policy and (why := conflict(wishes.policy, rules.machine)):
+    if pod_options.policy != rules.policy and (why := conflict(pod_options.policy, rules.machine)):
         raise Refusal(Reason.ANNOTATION, f"with this node's settings, {why}")
-    return wishes
+    return pod_options
 
 
 def near_names(annotations: Mapping[str, str]) -> list[str]:
@@ -102,16 +102,18 @@ def _choice(choices: type[_Choice], value: str) -> _Choice:
     return choices(word)
 
 
-def _exclusive(wishes: Wishes, value: str) -> Wishes:
-    return replace(wishes, exclusive=_choice(Exclusive, value))
+def _exclusive(pod_options: PodOptions, value: str) -> PodOptions:
+    return replace(pod_options, exclusive=_choice(Exclusive, value))
 
 
-def _topology_policy(wishes: Wishes, value: str) -> Wishes:
-    return replace(wishes, policy=replace(wishes.policy, topology=_choice(TopologyPolicy, value)))
+def _topology_policy(pod_options: PodOptions, value: str) -> PodOptions:
+    return replace(
+        pod_options, policy=replace(pod_options.policy, topology=_choice(TopologyPolicy, value))
+    )
 
 
-def _cpu_options(wishes: Wishes, value: str) -> Wishes:
-    imposed = wishes.policy.options & PROTECTIVE
+def _cpu_options(pod_options: PodOptions, value: str) -> PodOptions:
+    imposed = pod_options.policy.options & PROTECTIVE
     options = set(imposed)
     for item in _items(value):
         name, _, switch = item.partition("=")
@@ -127,18 +129,18 @@ def _cpu_options(wishes: Wishes, value: str) -> Wishes:
                 raise ValueError(f"{option} is true or false, not {other[:64]!r}")
     if CpuOption.STRICT_RESERVATION in options - imposed:
         raise ValueError(f"{CpuOption.STRICT_RESERVATION} can be set only for the whole node")
-    return replace(wishes, policy=replace(wishes.policy, options=frozenset(options)))
+    return replace(pod_options, policy=replace(pod_options.policy, options=frozenset(options)))
 
 
-def _near(wishes: Wishes, value: str) -> Wishes:
+def _near(pod_options: PodOptions, value: str) -> PodOptions:
     if not (names := _items(value)):
         raise ValueError("name a network interface or a PCI address")
     if len(names) > MAX_NEAR:
         raise ValueError(f"it names more than {MAX_NEAR} devices")
-    return replace(wishes, near=tuple(names))
+    return replace(pod_options, near=tuple(names))
 
 
-def _scale_down_delay(wishes: Wishes, value: str) -> Wishes:
+def _scale_down_delay(pod_options: PodOptions, value: str) -> PodOptions:
     text = value.lower().replace(" ", "")
     match = _DURATION.fullmatch(text) if 0 < len(text) <= 32 else None
     if not match:
@@ -147,10 +149,10 @@ def _scale_down_delay(wishes: Wishes, value: str) -> Wishes:
     delay = minutes * 60 + seconds + milliseconds / 1000
     if delay > MAX_DELAY_S:
         raise ValueError(f"{text} is longer than the limit of {MAX_DELAY_S}s")
-    return replace(wishes, notice_s=delay)
+    return replace(pod_options, notice_s=delay)
 
 
-_READERS: dict[str, Callable[[Wishes, str], Wishes]] = {
+_READERS: dict[str, Callable[[PodOptions, str], PodOptions]] = {
     "exclusive": _exclusive,
     "topology-policy": _topology_policy,
     "cpu-options": _cpu_options,

@@ -19,7 +19,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 _ENDED_KEPT = 512
 
 
-class Witness(Protocol):
+class Probe(Protocol):
     """What the books cannot know by themselves, asked for only when it matters."""
 
     def now(self) -> float: ...
@@ -37,8 +37,8 @@ class Witness(Protocol):
 
 
 class Books:
-    def __init__(self, rules: Rules, witness: Witness, placer: Placer | None = None) -> None:
-        self.witness = witness
+    def __init__(self, rules: Rules, probe: Probe, placer: Placer | None = None) -> None:
+        self.probe = probe
         self.pods: dict[str, Pod] = {}
         self.containers: dict[str, Container] = {}
         self.roots: set[str] = set()
@@ -67,9 +67,9 @@ class Books:
         """Those of the touched pods that a restart could not tell from the runtime's word."""
         self.events: list[Event] = []
 
-        self.follow(rules, placer)
+        self.set_rules(rules, placer)
 
-    def follow(self, rules: Rules, placer: Placer | None = None) -> None:
+    def set_rules(self, rules: Rules, placer: Placer | None = None) -> None:
         self.rules = rules
         self.placer = placer or Placer(rules.machine)
         self.grantable = rules.machine.online - rules.reserved
@@ -124,7 +124,7 @@ class Books:
         why: tuple[str, ...] = (),
         repeats: int = 0,
     ) -> None:
-        now = self.witness.now()
+        now = self.probe.now()
         self.events.append(Event(now, kind, reason, subject, message, cpus, why, repeats))
 
     def assign(
@@ -187,7 +187,7 @@ class Books:
 
     def trial(self) -> Books:
         """Books with the same room and no pods, in which to try requests out."""
-        trial = Books(self.rules, self.witness, self.placer)
+        trial = Books(self.rules, self.probe, self.placer)
         trial.taken, trial.resized, trial.used = self.taken, self.resized, self.used
         trial.held, trial.memory_groups = self.held, self.memory_groups.copy()
         trial.holds = {copy(hold): Pod(pod.spec) for hold, pod in self.holds.items()}

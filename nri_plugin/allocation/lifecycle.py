@@ -4,47 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nri_plugin.allocation.annotations import Exclusive, read_wishes
+from nri_plugin.allocation.annotations import Exclusive, read_pod_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import (
     Offer,
     accept,
-    do_without_devices,
-    mimics_pod_total,
+    admit_without_hints,
+    inherits_pod_total,
     note_refusal,
     offer,
     wanted_cpus,
 )
-from nri_plugin.allocation.reconcile import catch_up, fall_short
+from nri_plugin.allocation.reconcile import catch_up, mark_short
 from nri_plugin.allocation.resize import settle
 from nri_plugin.allocation.settings import Setting, write_spec
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Pod
 from nri_plugin.allocation.workload import (
-    NOWHERE,
+    NO_HINTS,
     ContainerSpec,
+    DeviceHints,
     Phase,
     PodSpec,
     Qos,
-    Sighting,
-    Surroundings,
+    Seen,
 )
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY
 
 
 def create(
-    books: Books, pod_spec: PodSpec, spec: ContainerSpec, surroundings: Surroundings = NOWHERE
+    books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHints = NO_HINTS
 ) -> Setting:
     """Return what goes into the new container's spec, or raise a Refusal."""
     pod = books.pod_for(pod_spec)
     if pod.containers:
         retire_predecessors(books, pod, spec)
     try:
-        wishes = read_wishes(pod_spec.annotations, spec.name, books.rules)
-        container = Container(pod, spec, wishes, localities=surroundings.localities)
+        pod_options = read_pod_options(pod_spec.annotations, spec.name, books.rules)
+        container = Container(pod, spec, pod_options, localities=hints.localities)
         if pod_spec.qos is Qos.GUARANTEED:
-            _admit(books, container, surroundings.unknown)
+            _admit(books, container, hints.unknown)
         else:
             wanted_cpus(container, spec.size)
     except Refusal as refusal:
@@ -60,7 +60,7 @@ def create(
 def retire_predecessors(books: Books, pod: Pod, spec: ContainerSpec) -> None:
     """Stop its namesake, and any neighbour that has exited: those stops may be on their way."""
     for other in list(pod.containers.values()):
-        if other.spec.name == spec.name or (other.claim and books.witness.has_exited(other.spec)):
+        if other.spec.name == spec.name or (other.claim and books.probe.has_exited(other.spec)):
             _release(books, other)
 
 
@@ -78,12 +78,12 @@ def _admit(books: Books, container: Container, unknown: str) -> None:
     claim = container.claim = hold or Claim(spec.name)
     container.successor = hold is not None
     if not hold and pod.containers:
-        claim.pod_level = mimics_pod_total(container)
+        claim.pod_level = inherits_pod_total(container)
     shortfall = None
     try:
         count = wanted_cpus(container, spec.size)
         if unknown and count:
-            do_without_devices(books, container, unknown)
+            admit_without_hints(books, container, unknown)
         if hold:
             made = _offer_to_successor(books, container, hold, count)
         else:
@@ -102,7 +102,7 @@ def _admit(books: Books, container: Container, unknown: str) -> None:
         cause = Cause.RESTARTED if hold else Cause.CREATED
         books.report(Kind.ALLOCATED, cause, container.subject, "", made.grant.active, made.why)
     if shortfall and len(made.grant.cpus) * 1000 != spec.size.millicpus:
-        fall_short(books, container, shortfall)
+        mark_short(books, container, shortfall)
     elif claim.pod_level and spec.size.whole_cpus:
         container.problem = "runs shared: with pod-level resources, a neighbour has the pod's CPUs"
         books.report(Kind.DEGRADED, Cause.POD_LEVEL, container.subject, container.problem)
@@ -128,7 +128,7 @@ def _is_whole(books: Books, hold: Claim) -> bool:
 
 
 def _can_return_to(books: Books, container: Container, hold: Claim) -> bool:
-    may_share = container.wishes.exclusive is not Exclusive.REQUIRED
+    may_share = container.pod_options.exclusive is not Exclusive.REQUIRED
     return _is_whole(books, hold) and (bool(hold.grant.cpus) or may_share)
 
 
@@ -144,21 +144,21 @@ def stop(books: Books, container_id: str) -> None:
     container = books.containers.get(container_id)
     if container is None:
         return
-    followers = _moved_on_to(container)
+    later = _moved_on_to(container)
     _release(books, container)
-    if container.claim and followers:
+    if container.claim and later:
         books.drop(container.pod, container.claim)
-        for follower in followers:
-            if follower.claim and follower.claim.pod_level:
-                follower.claim.pod_level = False
-                books.waiting[follower.spec.id] = follower
+        for successor in later:
+            if successor.claim and successor.claim.pod_level:
+                successor.claim.pod_level = False
+                books.waiting[successor.spec.id] = successor
     catch_up(books)
 
 
 def _moved_on_to(container: Container) -> Sequence[Container]:
     """The containers that show it to have been an init container, whose exit we did not see."""
     live = list(container.pod.containers.values())
-    unseen = container.spec.sighting is not Sighting.POPULATED
+    unseen = container.spec.seen is not Seen.POPULATED
     return [
         other
         for other in live[live.index(container) + 1 :]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from nri_plugin.allocation.annotations import read_wishes
+from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.reconcile import catch_up, override_spec, put_right
+from nri_plugin.allocation.reconcile import catch_up, override_spec, reconcile_size
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Container, Grant
 from nri_plugin.placement.request import Refusal
@@ -18,29 +18,29 @@ _ON_RESERVED = "stays on reserved CPUs"
 
 def change_rules(books: Books, rules: Rules) -> None:
     before, online = books.rules.machine.online, rules.machine.online
-    books.follow(rules)
+    books.set_rules(rules)
     books.take_from_holds(before - online)
     for pod in books.pods.values():
         books.touch(pod)
-    bereft = []
+    lost_a_cpu = []
     for container in books.containers.values():
         pod, spec, claim = container.pod, container.spec, container.claim
         with suppress(Refusal):  # It keeps the wishes it was admitted with.
-            container.wishes = read_wishes(pod.spec.annotations, spec.name, rules)
+            container.pod_options = read_pod_options(pod.spec.annotations, spec.name, rules)
         if claim and not claim.cpus <= online:
             pending = claim.pending and claim.pending._replace(grant=_online(claim.target, online))
             books.assign(pod, claim, container, _online(claim.grant, online), pending)
             claim.notice = None
             override_spec(books, container)
-            bereft.append(container)
+            lost_a_cpu.append(container)
         elif spec.cpus and not container.grant.cpus and online - before and pod.spec.cgroup:
             books.stale[spec.id] = container  # Its cpuset of every CPU no longer is one.
         report_reserved(books, container)
-    for container in bereft:
+    for container in lost_a_cpu:
         if container.claim and container.claim.pending:
             books.waiting[container.spec.id] = container
         else:
-            put_right(books, container, Cause.OFFLINE)
+            reconcile_size(books, container, Cause.OFFLINE)
     catch_up(books)
 
 

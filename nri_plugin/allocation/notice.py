@@ -21,10 +21,10 @@ def keep_after_notice(
     books: Books, container: Container, size: Size, count: int, keep: CpuSet
 ) -> CpuSet:
     """What a change to `count` CPUs has to keep. Raises a Refusal while its notice runs."""
-    claim, delay = container.claim, container.wishes.notice_s
+    claim, delay = container.claim, container.pod_options.notice_s
     if not (delay and claim and count < len(claim.grant.cpus)):
         return keep
-    now, notice, active = books.witness.now(), claim.notice, claim.grant.active
+    now, notice, active = books.probe.now(), claim.notice, claim.grant.active
     standing = notice and len(notice.coming.cpus) == count and keep <= notice.coming.cpus
     if notice and standing and not notice.withdrawn:
         # The clock may have been set back since.

@@ -10,10 +10,18 @@ from typing import NamedTuple
 from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books, adjusted, booked
 from nri_plugin.allocation.events import Kind
-from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant, Pending, Pod, Refused
+from nri_plugin.allocation.state import (
+    NO_GRANT,
+    Claim,
+    Container,
+    Grant,
+    Pending,
+    Pod,
+    StandingRefusal,
+)
 from nri_plugin.allocation.workload import Qos, Size
 from nri_plugin.placement.policy import Scope
-from nri_plugin.placement.request import Holding, Placement, Reason, Refusal, Request, Room
+from nri_plugin.placement.request import Owned, Placement, Reason, Refusal, Request, Room
 from nri_plugin.placement.resources import Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
@@ -27,7 +35,7 @@ class Offer(NamedTuple):
 
 def wanted_cpus(container: Container, size: Size) -> int:
     """How many exclusive CPUs this size earns it. Raises if it requires some and earns none."""
-    pod, wish = container.pod.spec, container.wishes.exclusive
+    pod, wish = container.pod.spec, container.pod_options.exclusive
     if wish is Exclusive.NEVER:
         return 0
     if pod.qos is not Qos.GUARANTEED:
@@ -53,7 +61,7 @@ def _bursts_to_pod_limit(size: Size, total: Size) -> bool:
     return size.quota == total.quota and size.quota > size.whole_cpus * size.period
 
 
-def mimics_pod_total(container: Container) -> bool:
+def inherits_pod_total(container: Container) -> bool:
     """Whether it and a live neighbour both ask for all the pod has, as pod-level resources do."""
     pod, millicpus = container.pod, container.spec.size.millicpus
     return millicpus == pod.spec.total.millicpus and any(
@@ -77,7 +85,7 @@ def offer(
 
     It changes nothing: `accept` does.
     """
-    pod, policy = container.pod, container.wishes.policy
+    pod, policy = container.pod, container.pod_options.policy
     if not (count or policy.static_memory):
         return Offer(NO_GRANT)
     own = [container.claim, *ending] if container.claim else ending
@@ -94,23 +102,23 @@ def offer(
     elif pod.hugepages:
         request.mems |= NodeSet.of(pod.hugepages)
     room = _room(books, own, start, pod.hugepages if for_pod else {})
-    holding = Holding(start.order, keep) if start.cpus and count else None
-    if holding and count < len(start.cpus):
-        holding.pinned = books.witness.pinned_masks(container.spec)
-    free = unheld = room.free
+    owned = Owned(start.order, keep) if start.cpus and count else None
+    if owned and count < len(start.cpus):
+        owned.pinned = books.probe.pinned_masks(container.spec)
+    free = unheld = room.available
     if books.held.mask:
         unheld -= books.held - CpuSet.union(claim.grant.cpus for claim in own)
 
     def among(cpus: CpuSet) -> Placement:
-        room.free = cpus
+        room.available = cpus
         if policy.scope is Scope.POD:
             request.within = (
                 books.placer.pod_nodes(_pod_request(pod, request, size), room, policy)
                 if first
                 else pod.within
             )
-        if holding:
-            return books.placer.resize(request, room, policy, holding)
+        if owned:
+            return books.placer.resize(request, room, policy, owned)
         return books.placer.place(request, room, policy)
 
     def place() -> Placement:
@@ -155,8 +163,8 @@ def accept(books: Books, container: Container, made: Offer, pending: Pending | N
         books.book_hugepages(pod, made.pod_hugepages)
 
 
-def do_without_devices(books: Books, container: Container, unknown: str) -> None:
-    policy = container.wishes.policy.topology
+def admit_without_hints(books: Books, container: Container, unknown: str) -> None:
+    policy = container.pod_options.policy.topology
     if policy.strict:
         problem = f"{policy} needs to know where its devices are, but {unknown}"
         raise Refusal(Reason.DEVICES_UNKNOWN, problem, "kubelet will try again")
@@ -167,8 +175,8 @@ def do_without_devices(books: Books, container: Container, unknown: str) -> None
 def note_refusal(
     books: Books, pod: Pod, name: str, size: Size, refusal: Refusal, *, resize: bool
 ) -> None:
-    now, before = books.witness.now(), pod.refused.get(name)
-    refused = pod.refused[name] = Refused(refusal, size, resize, since=now, last=now)
+    now, before = books.probe.now(), pod.refused.get(name)
+    refused = pod.refused[name] = StandingRefusal(refusal, size, resize, since=now, last=now)
     if before and before.resize == resize:
         refused.since = before.since
         if (before.size, before.refusal.reason) == (size, refusal.reason):

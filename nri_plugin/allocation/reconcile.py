@@ -26,15 +26,17 @@ def catch_up(books: Books) -> None:
             container.problem = _shortfall(container, refusal)
 
 
-def put_right(books: Books, container: Container, cause: Cause, *, take_held: bool = True) -> None:
+def reconcile_size(
+    books: Books, container: Container, cause: Cause, *, take_held: bool = True
+) -> None:
     """Bring it to size now, or report that it has to wait."""
     try:
         _bring_to_size(books, container, cause, take_held=take_held)
     except Refusal as refusal:
-        fall_short(books, container, refusal)
+        mark_short(books, container, refusal)
 
 
-def fall_short(books: Books, container: Container, refusal: Refusal) -> None:
+def mark_short(books: Books, container: Container, refusal: Refusal) -> None:
     container.problem, cpus = _shortfall(container, refusal), container.grant.active
     books.waiting[container.spec.id] = container
     books.report(Kind.DEGRADED, refusal.reason, container.subject, container.problem, cpus)
@@ -46,7 +48,7 @@ def _shortfall(container: Container, refusal: Refusal) -> str:
     return f"asks for {asked:g} CPUs but runs {runs}: {refusal.problem}"
 
 
-def at_size(books: Books, container: Container) -> None:
+def mark_at_size(books: Books, container: Container) -> None:
     container.problem = ""
     books.waiting.pop(container.spec.id, None)
 
@@ -80,13 +82,15 @@ def _bring_to_size(books: Books, container: Container, cause: Cause, *, take_hel
             )
         else:
             books.report(Kind.RELEASED, cause, container.subject, "now shared", before.cpus)
-    at_size(books, container)
+    mark_at_size(books, container)
 
 
 def _without_broken_cores(books: Books, container: Container) -> Grant:
     """Where cores have to be whole, one that has lost a thread is replaced as a whole."""
     grant, machine = container.grant, books.rules.machine
-    if not (container.wishes.policy.whole_cores and len(grant.cpus) % machine.threads_per_core):
+    if not (
+        container.pod_options.policy.whole_cores and len(grant.cpus) % machine.threads_per_core
+    ):
         return grant
     cores = (machine.cores[machine.cpus[cpu].core] for cpu in grant.cpus)
     broken = CpuSet.union(core for core in cores if len(core) < machine.threads_per_core)

@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from nri_plugin.allocation.annotations import Wishes, read_wishes
+from nri_plugin.allocation.annotations import PodOptions, read_pod_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.lifecycle import finished_inits, retire_predecessors
 from nri_plugin.allocation.new_rules import report_reserved
-from nri_plugin.allocation.offers import accept, mimics_pod_total, offer
-from nri_plugin.allocation.reconcile import override_spec, put_right
+from nri_plugin.allocation.offers import accept, inherits_pod_total, offer
+from nri_plugin.allocation.reconcile import override_spec, reconcile_size
 from nri_plugin.allocation.records import ClaimRecord, PodRecord, restore_booking
 from nri_plugin.allocation.settings import cpuset_for
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant, Pod
-from nri_plugin.allocation.workload import NOWHERE, ContainerSpec, Phase, PodSpec, Qos, Surroundings
+from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, Phase, PodSpec, Qos
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -31,7 +31,7 @@ def synchronize(
     sandboxes: Iterable[PodSpec],
     containers: Iterable[ContainerSpec],
     records: Mapping[str, PodRecord],
-    surroundings: Mapping[str, Surroundings],
+    hints: Mapping[str, DeviceHints],
 ) -> None:
     """Fill empty books from the runtime's lists and what we had stored."""
     by_id = {sandbox.sandbox: sandbox for sandbox in sandboxes}
@@ -53,7 +53,7 @@ def synchronize(
         stored = records[uid].claims.get(name) if uid in records else None
         mine = stored if stored and stored.container == spec.id else None
         container = _enter(books, books.pods[uid], spec)
-        container.localities = surroundings.get(spec.id, NOWHERE).localities
+        container.localities = hints.get(spec.id, NO_HINTS).localities
         arrivals.append((container, mine))
     _take_on(books, arrivals, Cause.SYNCHRONIZED)
     for pod in books.pods.values():
@@ -80,9 +80,9 @@ def _restore_holds(books: Books, pod: Pod, record: PodRecord) -> None:
 
 
 def _enter(books: Books, pod: Pod, spec: ContainerSpec) -> Container:
-    container = Container(pod, spec, Wishes(books.rules.policy))
+    container = Container(pod, spec, PodOptions(books.rules.policy))
     try:
-        container.wishes = read_wishes(pod.spec.annotations, spec.name, books.rules)
+        container.pod_options = read_pod_options(pod.spec.annotations, spec.name, books.rules)
     except Refusal as refusal:
         message = f"runs with the node's settings: {refusal.problem}"
         books.report(Kind.DEGRADED, refusal.reason, container.subject, message)
@@ -118,7 +118,7 @@ def _take_on(
     # Shrinks first, since they make room.
     unknown = set(new)
     # One that still has all it had can wait, as it may have before, and so leaves holds alone.
-    patient = {
+    can_wait = {
         container for container, stored in guaranteed if stored and causes[container] is cause
     }
     for container in sorted(causes, key=lambda c: c.spec.size.whole_cpus > len(c.grant.cpus)):
@@ -128,9 +128,9 @@ def _take_on(
             container,
             causes[container],
             unknown=container in unknown,
-            take_held=container not in patient,
+            take_held=container not in can_wait,
         )
-        _isolated(books, container, step)
+        _guarded(books, container, step)
     for container, stored in arrivals:
         if _spec_is_wrong(books, container, stored):
             books.stale[container.spec.id] = container
@@ -154,7 +154,7 @@ def _current_grant(
         if stored.confined:
             return 1, claim.grant  # Our last update did not reach the spec.
     count, running_on = spec.size.whole_cpus, spec.cpus
-    if (found := books.witness.cpuset_of(spec)) and found != spec.cpus:
+    if (found := books.probe.cpuset_of(spec)) and found != spec.cpus:
         # An earlier run set its cgroup, and had no chance to tell the runtime.
         container.confined = True
         if len(_charged(books, container, found)) == count:
@@ -173,7 +173,7 @@ def _current_grant(
 
 def _charged(books: Books, container: Container, running_on: CpuSet) -> CpuSet:
     """With the idle siblings, if it has any."""
-    idles = CpuOption.IDLE_SIBLINGS in container.wishes.policy.options
+    idles = CpuOption.IDLE_SIBLINGS in container.pod_options.policy.options
     if not idles or len(running_on) == container.spec.size.whole_cpus:
         return running_on
     return CpuSet.union(core for core in books.rules.machine.cores.values() if core & running_on)
@@ -197,7 +197,7 @@ def _reinstate(
         container.confined |= stored.confined
         container.localities = container.localities or stored.localities
         if stored.notice and cpus == claim.grant.cpus:
-            claim.notice = stored.notice.restore(books.witness.now())
+            claim.notice = stored.notice.restore(books.probe.now())
     books.assign(container.pod, claim, container, grant.with_cpus(cpus) if grant.cpus else grant)
     if books.rules.policy.static_memory and stored and stored.memory != container.spec.size.memory:
         books.assign(container.pod, claim, container, claim.grant._replace(booking={}))
@@ -213,8 +213,8 @@ def _finish(
     assert claim
     before = claim.grant
     if unknown and not before.cpus:
-        claim.pod_level = mimics_pod_total(container)
-    put_right(books, container, cause, take_held=take_held)
+        claim.pod_level = inherits_pod_total(container)
+    reconcile_size(books, container, cause, take_held=take_held)
     if claim.grant.cpus != before.cpus:
         return
     if before.cpus and spec.cpus == before.active:
@@ -232,7 +232,7 @@ def _finish(
             accept(books, container, made._replace(why=claim.why))
 
 
-def _isolated(books: Books, container: Container, step: Callable[[], None]) -> None:
+def _guarded(books: Books, container: Container, step: Callable[[], None]) -> None:
     """One container's bug must not cost all the others their recovery."""
     try:
         step()

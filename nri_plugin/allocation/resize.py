@@ -10,15 +10,15 @@ from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
 from nri_plugin.allocation.offers import (
     Offer,
     accept,
-    do_without_devices,
+    admit_without_hints,
     note_refusal,
     offer,
     wanted_cpus,
 )
-from nri_plugin.allocation.reconcile import at_size, catch_up, override_spec, put_right
+from nri_plugin.allocation.reconcile import catch_up, mark_at_size, override_spec, reconcile_size
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
 from nri_plugin.allocation.state import Claim, Container, Pending, Pod
-from nri_plugin.allocation.workload import NOWHERE, ContainerSpec, Size, Surroundings
+from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, Size
 from nri_plugin.placement import refusals
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -27,7 +27,7 @@ UNCONFIRMED_S = 30.0
 
 
 def request(
-    books: Books, container: Container, size: Size, surroundings: Surroundings = NOWHERE
+    books: Books, container: Container, size: Size, hints: DeviceHints = NO_HINTS
 ) -> Setting:
     """Return what to lay over kubelet's new resources, or raise a Refusal."""
     pod, spec, claim = container.pod, container.spec, container.claim
@@ -37,9 +37,9 @@ def request(
     settle(books, container)
     books.touch(pod, save=False)
     try:
-        container.localities = surroundings.localities or container.localities
-        if surroundings.unknown:
-            do_without_devices(books, container, surroundings.unknown)
+        container.localities = hints.localities or container.localities
+        if hints.unknown:
+            admit_without_hints(books, container, hints.unknown)
         made = _offer(books, container, claim, size)
     except Refusal as refusal:
         note_refusal(books, pod, spec.name, size, refusal, resize=True)
@@ -51,7 +51,7 @@ def request(
         quota, size = UNLIMITED, size._replace(quota=0)
     needs_cpuset = grant.cpus or spec.cpus or claim.grant.cpus
     named = cpuset_for(books, container, grant) if needs_cpuset else EMPTY
-    accept(books, container, made, Pending(grant, size, named, books.witness.now(), made.why))
+    accept(books, container, made, Pending(grant, size, named, books.probe.now(), made.why))
     return Setting(named, grant.mems, quota)
 
 
@@ -65,7 +65,7 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
         reusable = CpuSet.of(islice(claim.keep, count))
         raise refusals.must_keep(claim.keep.mask, count, len(claim.keep), reusable.mask)
     if count == held and not (
-        size.memory != before.memory and container.wishes.policy.static_memory
+        size.memory != before.memory and container.pod_options.policy.static_memory
     ):
         return Offer(claim.grant, claim.why)
     keep = keep_after_notice(books, container, size, count, claim.keep)
@@ -84,7 +84,7 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
         spec.size, spec.cpus = size, reported.cpus
         books.touch(container.pod)
         if claim and resized:
-            put_right(books, container, Cause.MISSED)
+            reconcile_size(books, container, Cause.MISSED)
         if claim and claim.grant.cpus and spec.cpus != claim.grant.active:
             override_spec(books, container)
     catch_up(books)
@@ -94,7 +94,7 @@ def _complete(books: Books, container: Container, claim: Claim, pending: Pending
     spec, before, (grant, size, named, _, why) = container.spec, claim.grant, pending
     books.assign(container.pod, claim, container, grant)
     if size.millicpus != spec.size.millicpus and len(grant.cpus) in (size.whole_cpus, 0):
-        at_size(books, container)
+        mark_at_size(books, container)
     spec.size, spec.cpus, spec.mems = size, named, grant.mems or spec.mems
     claim.why = why
     if not grant.cpus or named == grant.active:
@@ -111,11 +111,11 @@ def settle(books: Books, container: Container, reported: Size | None = None) -> 
     claim = container.claim
     if not (claim and claim.pending):
         return
-    found, pending = books.witness.cpuset_of(container.spec), claim.pending
+    found, pending = books.probe.cpuset_of(container.spec), claim.pending
     applied = found == pending.named and found != container.spec.cpus
     if container.confined or pending.named == container.spec.cpus:
         # Its cpuset may be our own doing, or no different. Its quota can only be the runtime's.
-        applied = books.witness.quota_of(container.spec) == pending.size.quota > 0
+        applied = books.probe.quota_of(container.spec) == pending.size.quota > 0
     if found is None and reported:
         applied = (reported.millicpus, reported.memory) == (
             pending.size.millicpus,
@@ -136,7 +136,7 @@ def settle(books: Books, container: Container, reported: Size | None = None) -> 
 
 def expire(books: Books, pod: Pod) -> None:
     """Act on whatever has gone unanswered for too long."""
-    now = books.witness.now()
+    now = books.probe.now()
     for claim in pod.claims.values():
         if claim.container and claim.pending and abs(now - claim.pending.since) >= UNCONFIRMED_S:
             settle(books, claim.container)

@@ -35,7 +35,7 @@ def pool_settings(books: Books) -> dict[str, Setting]:
     return {cgroup: setting for root in books.roots for cgroup in qos_cgroups(root)}
 
 
-def follows_pool(pod: Pod) -> bool:
+def runs_in_pool(pod: Pod) -> bool:
     """Whether anything but pause in this Guaranteed pod, or pause alone, runs shared."""
     for container in pod.containers.values():
         if container.claim and container.claim.shares:

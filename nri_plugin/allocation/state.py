@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
-from nri_plugin.allocation.annotations import Wishes
+from nri_plugin.allocation.annotations import PodOptions
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Size
 from nri_plugin.placement.request import Locality, Refusal
 from nri_plugin.placement.resources import Booking
@@ -111,7 +111,7 @@ class Container:
     pod: Pod
     spec: ContainerSpec
     """Follows the runtime's own spec, as our replies change it."""
-    wishes: Wishes
+    pod_options: PodOptions
     claim: Claim | None = None
     localities: tuple[Locality, ...] = ()
     successor: bool = False
@@ -138,7 +138,7 @@ class Container:
 
 
 @dataclass(slots=True)
-class Refused:
+class StandingRefusal:
     """A refusal that kubelet keeps asking about."""
 
     refusal: Refusal
@@ -155,7 +155,7 @@ class Pod:
     containers: dict[str, Container] = field(default_factory=dict)
     """The live ones, by name."""
     claims: dict[str, Claim] = field(default_factory=dict)
-    refused: dict[str, Refused] = field(default_factory=dict)
+    refused: dict[str, StandingRefusal] = field(default_factory=dict)
     within: NodeSet = EMPTY
     """Its NUMA nodes, under pod scope."""
     hugepages: Booking = field(default_factory=dict)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.settings import (
     Setting,
-    follows_pool,
     partitions,
     pod_settings,
     pool_settings,
+    runs_in_pool,
 )
 from nri_plugin.allocation.state import Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -33,7 +33,7 @@ class Targets:
         self._books = books
         self._pool = EMPTY
         self._qos: dict[str, Setting] = {}
-        self._followers: dict[str, Pod] = {}
+        self._in_pool: dict[str, Pod] = {}
         """The pods whose settings include the shared pool."""
         self._paths: dict[str, list[str]] = {}
 
@@ -42,18 +42,18 @@ class Targets:
         touched, self.touched = self.touched, {}
         if pool.mask != self._pool.mask or len(self._qos) < 2 * len(books.roots):
             self._pool, self._qos = pool, pool_settings(books)
-            touched = self._followers | touched
+            touched = self._in_pool | touched
         # The QoS cgroups are in every revision, since they may not exist yet.
         revised, dropped, repartitioned = self._qos.copy(), [], False
         for uid in touched:
             settings: dict[str, Setting] = {}
             own: dict[str, CpuSet] = {}
             before = self._paths.pop(uid, ())
-            self._followers.pop(uid, None)
+            self._in_pool.pop(uid, None)
             if pod := books.pods.get(uid):
                 # A partition takes its CPUs from pause too, which would fall back on all others.
-                if with_pool := partitioned or follows_pool(pod):
-                    self._followers[uid] = pod
+                if with_pool := partitioned or runs_in_pool(pod):
+                    self._in_pool[uid] = pod
                 settings = pod_settings(books, pod, with_pool=with_pool)
                 own = partitions(pod) if partitioned else {}
                 self._paths[uid] = [*settings, *own]

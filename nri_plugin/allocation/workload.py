@@ -31,7 +31,7 @@ class Phase(Enum):
     RUNNING = "running"
 
 
-class Sighting(IntEnum):
+class Seen(IntEnum):
     """The most that we have seen of a cgroup, without which its absence proves nothing.
 
     Under Kata a container never has one, and under gVisor it has an empty one.
@@ -86,7 +86,7 @@ class PodSpec:
     overhead_quota: int = 0
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """The total of its containers, from its cgroup."""
-    sighting: Sighting = Sighting.NEVER
+    seen: Seen = Seen.NEVER
 
     def quota_for(self, millicpus: int) -> int:
         """What kubelet puts on its cgroup for limits of that much, or for its first if none."""
@@ -108,10 +108,10 @@ class ContainerSpec:
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """Usually hidden by containerd."""
     devices: tuple[Device, ...] = ()
-    sighting: Sighting = Sighting.NEVER
+    seen: Seen = Seen.NEVER
 
 
-class Surroundings(NamedTuple):
+class DeviceHints(NamedTuple):
     """Where a container's devices are."""
 
     localities: tuple[Locality, ...] = ()
@@ -119,4 +119,4 @@ class Surroundings(NamedTuple):
     """Why a source that might know of more could not be asked, if so."""
 
 
-NOWHERE = Surroundings()
+NO_HINTS = DeviceHints()

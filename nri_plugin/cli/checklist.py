@@ -12,7 +12,7 @@ import click
 from nri_plugin.setup.checks.finding import Finding, Verdict
 
 if TYPE_CHECKING:
-    from nri_plugin.setup.steps import Step  # `doctor` takes none, and need not load them.
+    from nri_plugin.setup.steps import SetupStep  # `doctor` takes none, and need not load them.
 
 _COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 
@@ -37,7 +37,7 @@ def _wrapped(text: str, indent: int) -> list[str]:
     return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
-def take_steps(steps: Iterable[Step], dry_run: bool) -> None:
+def take_steps(steps: Iterable[SetupStep], dry_run: bool) -> None:
     # All are worked out first: a step changes the files from which later ones are derived.
     for step in list(steps):
         click.echo(f"Would {step.summary}" if dry_run else f"- {step.summary}")

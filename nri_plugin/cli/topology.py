@@ -73,7 +73,7 @@ def _draw(machine: Machine) -> None:
     rows = [
         (
             str(node.id),
-            str(len(machine.nodes.get(node.id, ()))),
+            str(len(machine.cpus_by_node.get(node.id, ()))),
             f"{node.memory_bytes / 2**30:.1f} GiB" if node.memory_bytes else "-",
             ", ".join(f"{n} x {format_bytes(size)}" for size, n in node.hugepages.items()) or "-",
             _nearest(node),

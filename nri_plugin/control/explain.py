@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from nri_plugin.allocation.annotations import read_wishes
+from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.state import NO_GRANT, Container
-from nri_plugin.allocation.workload import NOWHERE, ContainerSpec
+from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec
 from nri_plugin.control.lookup import look_up, require_charge
 from nri_plugin.control.rows import Report, container_row, refusal_row, why_shared
 from nri_plugin.engine.engine import Node
@@ -35,7 +35,7 @@ async def explain(node: Node, history: History, subject: str) -> Report:
         report["state"] = "refused"
     elif hold:
         report |= {"state": "held", "cpus": str(hold.grant.cpus), "why": hold.why}
-    elif node.vitals.standby or not node.vitals.connections:
+    elif node.health.standby or not node.health.connections:
         require_charge(node)  # The books are empty, and it may well be running.
     elif not events:
         raise not_found
@@ -49,11 +49,11 @@ async def explain(node: Node, history: History, subject: str) -> Report:
         )
         if standing.refused.refusal.reason in _OF_SIZE:
             report["refusal"]["cpus_that_fit"] = await _most_that_fit(node, standing)
-    return report | {"time": books.witness.now(), "history": events}
+    return report | {"time": books.probe.now(), "history": events}
 
 
 def _grounds(machine: Machine, container: Container) -> Report:
-    grant, policy = container.grant, container.wishes.policy
+    grant, policy = container.grant, container.pod_options.policy
     if not (container.claim and grant.cpus):
         return {"state": "shared", "why": [why_shared(container)]}
     spans = alignment(machine, grant.cpus)
@@ -84,9 +84,9 @@ async def _most_that_fit(node: Node, standing: StandingRefusal) -> int:
         start = container.grant
     else:
         spec = ContainerSpec("", name, refused.size)
-        wishes = read_wishes(pod.spec.annotations, name, books.rules)
-        known = node.locator.known(pod.spec, spec, wishes.near) or NOWHERE
-        container = Container(pod, spec, wishes, pod.claims.get(name), known.localities)
+        pod_options = read_pod_options(pod.spec.annotations, name, books.rules)
+        known = node.locator.known(pod.spec, spec, pod_options.near) or NO_HINTS
+        container = Container(pod, spec, pod_options, pod.claims.get(name), known.localities)
     has = len(start.cpus)
     sizes = range(min(refused.size.whole_cpus, has + len(books.free)), has, -1)
     async for count in paced(sizes):

@@ -45,7 +45,7 @@ async def look_up(node: Node, subject: str) -> Named:
 
 def require_charge(node: Node) -> None:
     """Raise unless the books say what runs."""
-    if node.vitals.standby:
+    if node.health.standby:
         raise UserError("the daemon is standing by, while kubelet's static policy is in charge")
-    if not node.vitals.connected:
+    if not node.health.connected:
         raise UserError("the daemon is not connected to the runtime, so it cannot tell what runs")

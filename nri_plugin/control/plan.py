@@ -9,15 +9,15 @@ from typing import NamedTuple
 import msgspec
 
 from nri_plugin.allocation import lifecycle
-from nri_plugin.allocation.annotations import read_wishes
+from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.workload import (
-    NOWHERE,
+    NO_HINTS,
     ContainerSpec,
+    DeviceHints,
     Phase,
     PodSpec,
     Qos,
     Size,
-    Surroundings,
 )
 from nri_plugin.control.rows import Report, encoded, why_shared
 from nri_plugin.engine.engine import Node
@@ -56,7 +56,7 @@ async def plan(node: Node, pods: list[msgspec.Raw]) -> Report:
 class _Trial:
     def __init__(self, node: Node) -> None:
         self.books, self._locator = node.books.trial(), node.locator
-        self._located: dict[tuple[str, ...], Surroundings | Refusal] = {}
+        self._located: dict[tuple[str, ...], DeviceHints | Refusal] = {}
 
     async def start(
         self, pod: PodSpec, containers: list[PlannedContainer]
@@ -83,7 +83,7 @@ class _Trial:
 
     async def _create(self, pod: PodSpec, spec: ContainerSpec) -> Report:
         books = self.books
-        lifecycle.create(books, pod, spec, await self._surroundings(pod, spec))
+        lifecycle.create(books, pod, spec, await self._hints(pod, spec))
         container = books.containers[spec.id]
         lifecycle.advance(books, container, Phase.RUNNING)
         grant = container.grant
@@ -97,12 +97,12 @@ class _Trial:
             "why": container.claim.why,
         }
 
-    async def _surroundings(self, pod: PodSpec, spec: ContainerSpec) -> Surroundings:
+    async def _hints(self, pod: PodSpec, spec: ContainerSpec) -> DeviceHints:
         rules = self.books.rules
-        near = read_wishes(pod.annotations, spec.name, rules).near
+        near = read_pod_options(pod.annotations, spec.name, rules).near
         wanted = spec.size.whole_cpus or rules.policy.static_memory
         if not (near and wanted and pod.qos is Qos.GUARANTEED):
-            return NOWHERE
+            return NO_HINTS
         if near not in self._located:  # A search can take a process, and replicas ask alike.
             self._located[near] = await self._locate(pod, spec, near)
         if isinstance(found := self._located[near], Refusal):
@@ -111,7 +111,7 @@ class _Trial:
 
     async def _locate(
         self, pod: PodSpec, spec: ContainerSpec, near: tuple[str, ...]
-    ) -> Surroundings | Refusal:
+    ) -> DeviceHints | Refusal:
         # Nameless, lest it be given the devices of a running pod of the same name.
         nameless = replace(pod, name="")
         try:
@@ -121,4 +121,4 @@ class _Trial:
         finally:
             self._locator.forget(nameless)
         # kubelet has never heard of this pod, so its silence is no reason to refuse it.
-        return Surroundings(found.localities)
+        return DeviceHints(found.localities)

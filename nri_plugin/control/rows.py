@@ -64,7 +64,7 @@ def why_shared(container: Container) -> str:
     size, qos = container.spec.size, container.pod.spec.qos
     if container.problem:
         return f"It {container.problem}."
-    if container.wishes.exclusive is Exclusive.NEVER:
+    if container.pod_options.exclusive is Exclusive.NEVER:
         return "Its nri-cpuset/exclusive annotation is false."
     if qos is Qos.NONE:
         return "Its pod is outside kubelet's cgroups, so it is left alone."

@@ -22,7 +22,7 @@ from nri_plugin.control.status import status
 from nri_plugin.engine.engine import Node
 from nri_plugin.errors import UserError
 from nri_plugin.monitoring.history import History, Query
-from nri_plugin.monitoring.listener import Listener, Service
+from nri_plugin.monitoring.listener import Endpoint, Listener
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -78,8 +78,10 @@ def _listen(run_dir: Path) -> socket.socket:
 
 
 class Control:
-    def __init__(self, node: Node, history: History, digest: Callable[[], Awaitable[None]]) -> None:
-        self._node, self._history, self._digest = node, history, digest
+    def __init__(
+        self, node: Node, history: History, record_waiting: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._node, self._history, self._record_waiting = node, history, record_waiting
         self._turn = asyncio.Lock()
 
     async def run(self) -> None:
@@ -90,7 +92,7 @@ class Control:
             log.error("no control socket in %s, so no `status` or `keep`: %s", run_dir, error)
             return
         try:
-            await Listener(listening, Service(b"\n", MAX_REQUEST_BYTES, self._answer)).run()
+            await Listener(listening, Endpoint(b"\n", MAX_REQUEST_BYTES, self._answer)).run()
         finally:
             with suppress(OSError):
                 (run_dir / SOCKET_NAME).unlink()
@@ -115,11 +117,11 @@ class Control:
             case Status():
                 return await status(node, history, request.machine, request.shared)
             case Events():
-                await self._digest()
+                await self._record_waiting()
                 entries, cursor, complete = await history.find(request.query)
                 return {"events": entries, "cursor": cursor, "complete": complete}
             case Explain():
-                await self._digest()
+                await self._record_waiting()
                 return await explain(node, history, request.subject)
             case Keep():
                 return await _keep(node, request)

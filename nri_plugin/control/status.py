@@ -20,9 +20,9 @@ async def status(node: Node, history: History, with_machine: bool, with_shared: 
     holds = [(pod, hold.name, hold.grant.cpus) for hold, pod in books.holds.items()]
     report: Report = {
         "version": __version__,
-        **msgspec.to_builtins(node.vitals),
+        **msgspec.to_builtins(node.health),
         "history_failing": history.failing,
-        "time": books.witness.now(),
+        "time": books.probe.now(),
         "cpus": {
             "online": str(machine.online),
             "reserved": str(rules.reserved),

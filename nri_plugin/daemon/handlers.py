@@ -9,18 +9,18 @@ from contextlib import suppress
 from functools import partial
 
 from nri_plugin.allocation import lifecycle, recovery, resize
-from nri_plugin.allocation.annotations import near_names, read_wishes
+from nri_plugin.allocation.annotations import near_names, read_pod_options
 from nri_plugin.allocation.offers import note_refusal
 from nri_plugin.allocation.settings import Setting, Update, take_updates
 from nri_plugin.allocation.state import Container
 from nri_plugin.allocation.workload import (
-    NOWHERE,
+    NO_HINTS,
     ContainerSpec,
+    DeviceHints,
     Phase,
     PodSpec,
     Qos,
     Size,
-    Surroundings,
 )
 from nri_plugin.engine.engine import Node
 from nri_plugin.nri import messages
@@ -57,7 +57,7 @@ class Plugin:
         self.disconnected()
 
     def disconnected(self) -> None:
-        self._node.vitals.connected = False
+        self._node.health.connected = False
         self._timeout = DEFAULT_TIMEOUT_S
         self._listing = Listing()
 
@@ -76,7 +76,7 @@ class Plugin:
             return b""
         else:
             raise CallError(Code.UNIMPLEMENTED, f"unknown method {method[:100]!r}")
-        if self._node.vitals.standby or not method:
+        if self._node.health.standby or not method:
             return b""
         try:
             return self._handlers[method](event)
@@ -90,7 +90,7 @@ class Plugin:
             return b""
 
     def _configure(self, request: nri_pb2.ConfigureRequest) -> Reply:
-        self._node.vitals.runtime = f"{request.runtime_name} {request.runtime_version}"
+        self._node.health.runtime = f"{request.runtime_name} {request.runtime_version}"
         self._timeout = min(request.request_timeout / 1000 or DEFAULT_TIMEOUT_S, DEFAULT_TIMEOUT_S)
         return messages.SUBSCRIPTION
 
@@ -102,22 +102,22 @@ class Plugin:
 
     async def _take_over(self, pods: dict[str, PodSpec], specs: list[ContainerSpec]) -> bytes:
         node, updates = self._node, []
-        if not node.vitals.standby:
-            surroundings = await self._locate_unpinned(pods, specs)
+        if not node.health.standby:
+            hints = await self._locate_unpinned(pods, specs)
             for pod in pods.values():
                 node.read_hugepages(pod)
-            node.synchronize(pods.values(), specs, surroundings)
+            node.synchronize(pods.values(), specs, hints)
             updates = take_updates(node.books)
             node.enforce()
             await node.enforcer.barrier(self._timeout / 4)
-        node.vitals.connected = True
-        node.vitals.connections += 1
+        node.health.connected = True
+        node.health.connections += 1
         self._on_synchronized()
         return messages.updates_reply(updates)
 
     async def _locate_unpinned(
         self, pods: dict[str, PodSpec], specs: list[ContainerSpec]
-    ) -> dict[str, Surroundings]:
+    ) -> dict[str, DeviceHints]:
         found = {}
 
         async def locate(pod: PodSpec, spec: ContainerSpec) -> None:
@@ -135,7 +135,7 @@ class Plugin:
 
     def _run_pod(self, event: Request) -> Reply:
         node, pod = self._node, messages.pod_spec(event.pod)
-        node.witness.take_note(node.books.pod_for(pod))
+        node.probe.record_cgroups(node.books.pod_for(pod))
         if pod.qos is Qos.GUARANTEED:
             node.locator.prefetch(pod, near_names(pod.annotations))
         node.enforce()
@@ -150,16 +150,16 @@ class Plugin:
         pod = self._pod(event.pod)
         spec = messages.container_spec(event.container, pod, Phase.CREATED)
         if pod.qos is not Qos.GUARANTEED:
-            return self._admit(pod, spec, NOWHERE)
+            return self._admit(pod, spec, NO_HINTS)
         self._node.read_hugepages(pod)
         if not (spec.size.whole_cpus or self._node.books.rules.policy.static_memory):
-            return self._admit(pod, spec, NOWHERE)
+            return self._admit(pod, spec, NO_HINTS)
         return self._once_located(pod, spec, spec.size, partial(self._admit, pod, spec))
 
-    def _admit(self, pod: PodSpec, spec: ContainerSpec, surroundings: Surroundings) -> Reply:
+    def _admit(self, pod: PodSpec, spec: ContainerSpec, hints: DeviceHints) -> Reply:
         node, books = self._node, self._node.books
         try:
-            setting = lifecycle.create(books, pod, spec, surroundings)
+            setting = lifecycle.create(books, pod, spec, hints)
             updates = take_updates(books)
         except Refusal as refusal:
             raise _refused(refusal) from None
@@ -178,7 +178,7 @@ class Plugin:
         node = self._node
         if container := self._known(event, Phase.STARTING):
             lifecycle.advance(node.books, container, Phase.STARTING)
-            node.witness.take_note(container.pod)
+            node.probe.record_cgroups(container.pod)
             node.runtime_wrote(container)
         node.enforce()
         return self._after_barrier(b"")
@@ -203,16 +203,16 @@ class Plugin:
             spec.cpus = CpuSet.parse_or_empty(event.linux_resources.cpu.cpus)
         if container.claim and size.whole_cpus and not container.grant.cpus:
             return self._once_located(pod, spec, size, partial(self._resize, container, size))
-        return self._resize(container, size, NOWHERE)
+        return self._resize(container, size, NO_HINTS)
 
-    def _resize(self, container: Container, size: Size, surroundings: Surroundings) -> Reply:
+    def _resize(self, container: Container, size: Size, hints: DeviceHints) -> Reply:
         node, books = self._node, self._node.books
         if books.containers.get(container.spec.id) is not container:
             return b""  # It exited while we looked for its devices.
         # kubelet puts the pod's quota back whenever it tries a resize.
-        node.enforcer.distrust_quota(container.pod.spec.cgroup)
+        node.enforcer.invalidate_quota(container.pod.spec.cgroup)
         try:
-            own = Update(container.spec.id, resize.request(books, container, size, surroundings))
+            own = Update(container.spec.id, resize.request(books, container, size, hints))
             updates = take_updates(books)
         except Refusal as refusal:
             raise _refused(refusal) from None
@@ -255,22 +255,22 @@ class Plugin:
         pod = self._pod(event.pod)
         self._node.read_hugepages(pod)
         container = recovery.adopt(books, pod, messages.container_spec(message, pod, phase))
-        self._node.witness.take_note(container.pod)
+        self._node.probe.record_cgroups(container.pod)
         return container
 
     def _near(self, pod: PodSpec, spec: ContainerSpec) -> tuple[str, ...]:
         if not pod.annotations:
             return ()
-        return read_wishes(pod.annotations, spec.name, self._node.books.rules).near
+        return read_pod_options(pod.annotations, spec.name, self._node.books.rules).near
 
     def _once_located(
-        self, pod: PodSpec, spec: ContainerSpec, size: Size, then: Callable[[Surroundings], Reply]
+        self, pod: PodSpec, spec: ContainerSpec, size: Size, then: Callable[[DeviceHints], Reply]
     ) -> Reply:
         node = self._node
         try:
             near = self._near(pod, spec)
         except Refusal:
-            return then(NOWHERE)  # The books refuse a bad annotation themselves.
+            return then(NO_HINTS)  # The books refuse a bad annotation themselves.
         if (known := node.locator.known(pod, spec, near)) is not None:
             return then(known)
 

@@ -20,7 +20,7 @@ from nri_plugin.daemon.handlers import Plugin
 from nri_plugin.engine.engine import Node
 from nri_plugin.errors import UserError
 from nri_plugin.host import systemd
-from nri_plugin.host.node_rules import require_cgroup_v2, survey
+from nri_plugin.host.node_rules import read_rules, require_cgroup_v2
 from nri_plugin.host.sysfs import fingerprint
 from nri_plugin.kube.podresources_server import Allocations, PodResourcesServer
 from nri_plugin.monitoring.monitor import Monitor
@@ -41,7 +41,7 @@ def serve(config_path: Path | None) -> None:
     config = load_config(config_path)
     require_cgroup_v2(config)
     shape = fingerprint(config.host_root)
-    rules = survey(config)
+    rules = read_rules(config)
     os.umask(0o077)
     _lock(config.run_dir)
     # A reply waits this long for the interpreter while a helper thread has it.
@@ -70,7 +70,7 @@ class Daemon:
         plugin = Plugin(node, self._synchronized)
         self._session = Session(node.config.nri_socket, plugin, self._monitor.observe)
         self._check = selfcheck.SelfCheck(node, self._resynchronize)
-        self._follower = watch.Follower(node, config_path, shape, self._session.reconnect)
+        self._watcher = watch.Watcher(node, config_path, shape, self._session.reconnect)
         self._pod_resources = PodResourcesServer(node.config, lambda: Allocations.of(node.books))
         self._ready, self._stopping, self._reloading = (asyncio.Event() for _ in range(3))
 
@@ -79,7 +79,7 @@ class Daemon:
         loop.add_signal_handler(signal.SIGHUP, self._reloading.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stopping.set)
-        await self._follower.start()
+        await self._watcher.start()
         await self._monitor.start()
         gc.freeze()  # Spares the collector, and so the replies, a walk over every module.
         chores = [
@@ -88,7 +88,7 @@ class Daemon:
             self._feed_watchdog(),
             self._reload_on_request(),
             _every(selfcheck.INTERVAL_S, self._check_self),
-            _every(watch.INTERVAL_S, self._follower.look),
+            _every(watch.INTERVAL_S, self._watcher.look),
         ]
         try:
             async with asyncio.TaskGroup() as group:
@@ -105,9 +105,9 @@ class Daemon:
             await self._monitor.close()
 
     def _synchronized(self) -> None:
-        books, vitals = self._node.books, self._node.vitals
-        status = f"registered with {vitals.runtime!r}"
-        if vitals.standby:
+        books, health = self._node.books, self._node.health
+        status = f"registered with {health.runtime!r}"
+        if health.standby:
             status += ", standing by"
         else:
             exclusive = sum(bool(container.grant.cpus) for container in books.containers.values())
@@ -150,7 +150,7 @@ class Daemon:
         while await self._reloading.wait():
             self._reloading.clear()
             systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-            await self._follower.reload()
+            await self._watcher.reload()
             systemd.notify("READY=1")
 
 

@@ -10,7 +10,7 @@ from nri_plugin.allocation.reconcile import catch_up
 from nri_plugin.allocation.state import Pod
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.daemon.drift import Drift
-from nri_plugin.daemon.unknown_cgroups import Strangers
+from nri_plugin.daemon.unknown_cgroups import UnknownCgroups
 from nri_plugin.engine.engine import Node
 from nri_plugin.pacing import paced
 
@@ -21,7 +21,7 @@ class SelfCheck:
     def __init__(self, node: Node, resynchronize: Callable[[str], bool]) -> None:
         self._node = node
         self._drift = Drift(node)
-        self._strangers = Strangers(node, resynchronize)
+        self._unknown_cgroups = UnknownCgroups(node, resynchronize)
 
     async def run_round(self, rest: float) -> None:
         node, books = self._node, self._node.books
@@ -38,7 +38,7 @@ class SelfCheck:
         node.enforce()
         drift.check_roots()
         yield
-        unknown = self._strangers.in_unknown_pods()
+        unknown = self._unknown_cgroups.in_unknown_pods()
         for pod in list(books.pods.values()):
             yield
             if books.pods.get(pod.spec.uid) is not pod:
@@ -48,30 +48,30 @@ class SelfCheck:
                 if not sum(map(drift.check_shared, pod.containers.values())):
                     self._release_if_gone(pod)
             elif not self._release_if_gone(pod):
-                self._make_up_for_silence(pod)
+                self._catch_missed_events(pod)
                 drift.check_pod(pod)
-                unknown |= self._strangers.in_pod(pod)
+                unknown |= self._unknown_cgroups.in_pod(pod)
         yield
         catch_up(books)
         node.enforce()
         node.mend_store()
-        self._strangers.ask_about(unknown)
-        node.vitals.overlapping_cpus = len(drift.overlap)
-        node.vitals.last_check = node.witness.now()
+        self._unknown_cgroups.ask_about(unknown)
+        node.health.overlapping_cpus = len(drift.overlap)
+        node.health.last_check = node.probe.now()
 
     def _release_if_gone(self, pod: Pod) -> bool:
         node, spec = self._node, pod.spec
         stopped = pod.maybe_stopped and spec.cgroup and not node.cgroups.exists(spec.cgroup)
-        if gone := bool(stopped) or node.witness.has_vanished(spec):
+        if gone := bool(stopped) or node.probe.has_vanished(spec):
             lifecycle.stop_sandbox(node.books, spec.uid, spec.sandbox)
         return gone
 
-    def _make_up_for_silence(self, pod: Pod) -> None:
+    def _catch_missed_events(self, pod: Pod) -> None:
         """Act on the exits and the resizes of which the runtime has said nothing."""
         node, books = self._node, self._node.books
         resize.expire(books, pod)
         for container in list(pod.containers.values()):
-            if node.witness.has_exited(container.spec):
+            if node.probe.has_exited(container.spec):
                 lifecycle.stop(books, container.spec.id)
         if books.touched or node.enforcer.targets.touched:
             node.enforce()

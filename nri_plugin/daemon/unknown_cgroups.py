@@ -12,7 +12,7 @@ from nri_plugin.engine.engine import Node
 _SANDBOX_GRACE = 40
 
 
-class Strangers:
+class UnknownCgroups:
     def __init__(self, node: Node, resynchronize: Callable[[str], bool]) -> None:
         self._node, self._resynchronize = node, resynchronize
         self._rounds_seen: Counter[str] = Counter()
@@ -24,7 +24,7 @@ class Strangers:
         return {
             path
             for path in self._node.cgroups.children(pod.spec.cgroup)
-            if path not in known and self._is_stranger(path, ids)
+            if path not in known and self._is_unknown(path, ids)
         }
 
     def in_unknown_pods(self) -> set[str]:
@@ -35,19 +35,19 @@ class Strangers:
             for root in books.roots
             for pod in set(cgroups.children(root)) - known - set(qos_cgroups(root))
             for path in cgroups.children(pod)
-            if self._is_stranger(path, set())
+            if self._is_unknown(path, set())
         }
 
-    def ask_about(self, strangers: set[str]) -> None:
+    def ask_about(self, unknown: set[str]) -> None:
         """Only a fresh Synchronize tells what a stranger is. Each gets one, and no more."""
-        self._rounds_seen = Counter({path: self._rounds_seen[path] + 1 for path in strangers})
-        self._asked_about &= strangers
-        lasting = {path for path in strangers if self._rounds_seen[path] > self._grace(path)}
+        self._rounds_seen = Counter({path: self._rounds_seen[path] + 1 for path in unknown})
+        self._asked_about &= unknown
+        lasting = {path for path in unknown if self._rounds_seen[path] > self._grace(path)}
         new = lasting - self._asked_about
         if new and self._resynchronize(f"we want a fresh list, to learn about {min(new)}"):
             self._asked_about |= lasting
 
-    def _is_stranger(self, path: str, known: set[str]) -> bool:
+    def _is_unknown(self, path: str, known: set[str]) -> bool:
         ids, ended = ids_in(path), self._node.books.ended.keys()
         return (
             known.isdisjoint(ids)

@@ -17,7 +17,7 @@ from nri_plugin.config.schema import Config, load_config
 from nri_plugin.enforcement.release import release
 from nri_plugin.engine.engine import Node
 from nri_plugin.errors import UserError
-from nri_plugin.host.node_rules import survey
+from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import fingerprint
 from nri_plugin.host.systemd import Unreachable
 
@@ -36,7 +36,7 @@ _FIXED_AT_START = {
 log = logging.getLogger(__name__)
 
 
-class Follower:
+class Watcher:
     def __init__(
         self, node: Node, config_path: Path | None, shape: object, reconnect: Callable[[str], None]
     ) -> None:
@@ -54,7 +54,7 @@ class Follower:
             lambda: (fingerprint(config.host_root), kubelet_is_static(config))
         )
         if shape != self._shape:
-            rules = await asyncio.to_thread(survey, config, starting=False)
+            rules = await asyncio.to_thread(read_rules, config, starting=False)
             if config is self._node.config:
                 self._shape = shape
                 self._change("the machine has changed", config, rules)
@@ -65,9 +65,9 @@ class Follower:
             config, rules = await asyncio.to_thread(self._read_config)
         except UserError as error:
             log.error("the new config is rejected, and the old one stays: %s", error)
-            self._node.vitals.config_rejected = True
+            self._node.health.config_rejected = True
         else:
-            self._node.vitals.config_rejected = False
+            self._node.health.config_rejected = False
             self._change("reloaded the config", config, rules)
 
     def _read_config(self) -> tuple[Config, Rules]:
@@ -76,7 +76,7 @@ class Follower:
             if getattr(new, field) != getattr(old, field):
                 log.warning("a new %s takes effect only at a restart", key)
         new = replace(new, **{field: getattr(old, field) for field in _FIXED_AT_START})
-        return new, survey(new)
+        return new, read_rules(new)
 
     def _change(self, why: str, config: Config, rules: Rules) -> None:
         log.info("%s", why)
@@ -84,11 +84,11 @@ class Follower:
         self._node.change(config, rules)
 
     async def _follow_kubelet(self, static: bool) -> None:
-        vitals = self._node.vitals
-        if static and not vitals.standby:
+        health = self._node.health
+        if static and not health.standby:
             await self._stand_by()
-        elif vitals.standby and not static:
-            vitals.standby = False
+        elif health.standby and not static:
+            health.standby = False
             self._reconnect("taking over, now that kubelet's policy is no longer static")
 
     async def _stand_by(self) -> None:
@@ -112,7 +112,7 @@ def _describe(rules: Rules) -> None:
     log.info(
         "CPUs %s on %d NUMA nodes; reserved %s; isolated %s; placement %s, topology policy %s%s",
         machine.online,
-        len(machine.nodes),
+        len(machine.cpus_by_node),
         rules.reserved or "none",
         rules.isolated or "none",
         policy.strategy,

@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError, Message
 from nri_plugin.allocation.workload import PodSpec
 from nri_plugin.config.kubelet_files import DEVICE_MANAGER
 from nri_plugin.config.schema import Config
-from nri_plugin.kube.podresources_client import Kubelet, KubeletError
+from nri_plugin.kube.podresources_client import KubeletError, PodResourcesClient
 from nri_plugin.placement.request import Locality
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.topology.cpuset import EMPTY, LIMIT, NodeSet
@@ -45,7 +45,7 @@ class Unanswered(Exception):
 
 class Assignments:
     def __init__(self, config: Config) -> None:
-        self._kubelet = Kubelet(config.kubelet_root)
+        self._kubelet = PodResourcesClient(config.kubelet_root)
         self._checkpoint = config.host_root / DEVICE_MANAGER / CHECKPOINT
         self._registry = config.host_root / DEVICE_MANAGER / "kubelet.sock"
         self._next_list: asyncio.Task[api.ListPodResourcesResponse | str] | None = None

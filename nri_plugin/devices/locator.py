@@ -13,12 +13,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nri_plugin.allocation.workload import (
-    NOWHERE,
+    NO_HINTS,
     ContainerSpec,
     Device,
+    DeviceHints,
     PodSpec,
     Qos,
-    Surroundings,
 )
 from nri_plugin.config.schema import Config
 from nri_plugin.devices.assignments import WHOLE_POD, Assignments, ByContainer, Unanswered
@@ -74,22 +74,22 @@ class Locator:
 
     def known(
         self, pod: PodSpec, container: ContainerSpec, near: Sequence[str]
-    ) -> Surroundings | None:
+    ) -> DeviceHints | None:
         """The container's surroundings, or None if `find` must be awaited."""
         questions = self._questions(pod, container.devices, near)
         if not questions:
-            return NOWHERE
+            return NO_HINTS
         lookups = self._pods.get(pod.uid, {})
         localities: tuple[Locality, ...] = ()
         for question in questions:
             if question not in lookups or (answer := lookups[question].answer) is None:
                 return None
             localities += self._share(answer, question, container)
-        return Surroundings(localities)
+        return DeviceHints(localities)
 
     async def find(
         self, pod: PodSpec, container: ContainerSpec, near: Sequence[str], timeout: float
-    ) -> Surroundings:
+    ) -> DeviceHints:
         """What can be learnt within the timeout. Raises Refusal for a bad `near`."""
         deadline = time.monotonic() + timeout
         lookups = {
@@ -111,7 +111,7 @@ class Locator:
                     unknown.append(str(error))
             elif not optional:
                 unknown.append(f"{_source(question)} did not answer within {timeout:.2g} s")
-        return Surroundings(localities, "; ".join(unknown))
+        return DeviceHints(localities, "; ".join(unknown))
 
     def forget(self, pod: PodSpec) -> None:
         # What is still running ends by itself, and `find` may be waiting for it.

@@ -53,13 +53,13 @@ class Enforcer:
         self._shrink_due = self._grow_due = True
         self.partitions.discover(books.roots)
 
-    def distrust_quota(self, path: str) -> None:
+    def invalidate_quota(self, path: str) -> None:
         """Set it again at the next revision of its target."""
         if applied := self._applied.get(path):
             self._applied[path] = Setting(applied.cpus, applied.mems)
         self._written.pop(path, None)
 
-    def distrust(self, path: str) -> None:
+    def invalidate(self, path: str) -> None:
         """Set all of it again at the next revision of its target."""
         for table in (self._applied, self._due, self._written):
             table.pop(path, None)
@@ -126,7 +126,7 @@ class Enforcer:
         if revision.repartitioned:
             self._shrink_due = self._grow_due = True
         for path in revision.dropped:
-            self.distrust(path)
+            self.invalidate(path)
         for path, setting in revision.settings.items():
             if self._written.get(path, setting) != setting:
                 del self._written[path]

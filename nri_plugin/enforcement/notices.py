@@ -21,7 +21,7 @@ class Notices:
 
     def directory(self, container: Container) -> Path | None:
         """What to mount, once the container's pod has been published."""
-        if container.wishes.notice_s is None:
+        if container.pod_options.notice_s is None:
             return None
         directory = self._path(container)
         published = self._published.get(container.pod.spec.uid, {})
@@ -29,7 +29,7 @@ class Notices:
 
     def publish(self, pod: Pod) -> None:
         for container in pod.containers.values():
-            if container.wishes.notice_s is not None and (claim := container.claim):
+            if container.pod_options.notice_s is not None and (claim := container.claim):
                 coming = notice.coming if (notice := claim.live_notice) else claim.target
                 directory = self._path(container)
                 try:

@@ -13,15 +13,15 @@ from nri_plugin.allocation.new_rules import change_rules
 from nri_plugin.allocation.records import PodRecord, take_unsaved
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Container
-from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Qos, Surroundings
+from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, PodSpec, Qos
 from nri_plugin.config.schema import Config
 from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.cpusets import Enforcer
 from nri_plugin.enforcement.notices import Notices
 from nri_plugin.enforcement.partitions import isolation_level
-from nri_plugin.engine.health import Vitals
+from nri_plugin.engine.health import Health
 from nri_plugin.host.cgroups import Cgroups
-from nri_plugin.host.probe import HostWitness
+from nri_plugin.host.probe import HostProbe
 from nri_plugin.host.store import Store
 from nri_plugin.host.systemd import Systemd
 from nri_plugin.placement.resources import hugepage_name
@@ -33,11 +33,11 @@ _PUSH_DELAY_S = 0.005
 
 class Node:
     def __init__(self, config: Config, rules: Rules) -> None:
-        self.vitals = Vitals()
+        self.health = Health()
         self.on_events: Callable[[Sequence[Event]], None] = lambda events: None
         self.cgroups = Cgroups(config.host_root)
-        self.witness = HostWitness(self.cgroups, config.host_root)
-        self.books = Books(rules, self.witness)
+        self.probe = HostProbe(self.cgroups, config.host_root)
+        self.books = Books(rules, self.probe)
         self.enforcer = Enforcer(self.cgroups, Systemd(config.host_root), self.books)
         self.locator = Locator(config)
         self.notices = Notices(config.run_dir)
@@ -51,7 +51,7 @@ class Node:
     @property
     def in_charge(self) -> bool:
         """Whether the books are current, and ours to enforce."""
-        return self.vitals.connected and not self.vitals.standby
+        return self.health.connected and not self.health.standby
 
     def commit(self) -> None:
         """Store and report what has been decided. It has to come before the reply."""
@@ -88,7 +88,7 @@ class Node:
 
     def runtime_wrote(self, container: Container) -> None:
         """The runtime has just written its spec over whatever we had set on its cgroup."""
-        self.enforcer.distrust(container.spec.cgroup)
+        self.enforcer.invalidate(container.spec.cgroup)
         self.books.touch(container.pod, save=False)
 
     def keep(self, container: Container, cpus: CpuSet) -> None:
@@ -100,13 +100,13 @@ class Node:
         self,
         sandboxes: Iterable[PodSpec],
         containers: Iterable[ContainerSpec],
-        surroundings: Mapping[str, Surroundings],
+        hints: Mapping[str, DeviceHints],
     ) -> None:
         """Build fresh books from what the runtime runs, and swap them in."""
         old = self.books
-        books = Books(old.rules, self.witness, old.placer)
-        with self.witness.one_time_limit():
-            recovery.synchronize(books, sandboxes, containers, self.records(), surroundings)
+        books = Books(old.rules, self.probe, old.placer)
+        with self.probe.one_time_limit():
+            recovery.synchronize(books, sandboxes, containers, self.records(), hints)
         books.ended = old.ended
         for uid, before in old.pods.items():
             if pod := books.pods.get(uid):
@@ -114,7 +114,7 @@ class Node:
             else:
                 self.locator.forget(before.spec)
         for pod in books.pods.values():
-            self.witness.take_note(pod)
+            self.probe.record_cgroups(pod)
         self.books, self._loaded, self._synchronized = books, {}, True
         self.find_roots()
         self.notices.remove_all_but(books.touched)
@@ -124,8 +124,8 @@ class Node:
 
     def stand_by(self) -> None:
         """Forget everything: kubelet's policy is in charge of these containers now."""
-        self.vitals.standby, self._synchronized = True, False
-        self.books, self._loaded = Books(self.books.rules, self.witness, self.books.placer), {}
+        self.health.standby, self._synchronized = True, False
+        self.books, self._loaded = Books(self.books.rules, self.probe, self.books.placer), {}
         self.enforcer.start_over(self.books)
 
     def records(self) -> dict[str, PodRecord]:
@@ -136,7 +136,7 @@ class Node:
     def mend_store(self) -> None:
         if self._store.failing:
             self._store.replace(self.records())
-        self.vitals.store_failing = self._store.failing
+        self.health.store_failing = self._store.failing
 
     def find_roots(self) -> None:
         """Without a pod to tell us, look in the usual places. kubelet may start after us."""
@@ -159,7 +159,7 @@ class Node:
     def _configure(self, config: Config, rules: Rules) -> None:
         self.config = self.locator.config = config
         partitions = self.enforcer.partitions
-        partitions.level = self.vitals.isolation = isolation_level(config, rules)
+        partitions.level = self.health.isolation = isolation_level(config, rules)
         partitions.kernel_isolated = rules.isolated
         nodes = rules.machine.numa.values()
         self._page_sizes = {

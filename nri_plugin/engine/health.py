@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Vitals:
+class Health:
     connected: bool = False
     """Registered with the runtime, and synchronized."""
     standby: bool = False

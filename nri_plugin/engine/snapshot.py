@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.state import Container, Grant, Pod, Refused
+from nri_plugin.allocation.state import Container, Grant, Pod
+from nri_plugin.allocation.state import StandingRefusal as Refused
 from nri_plugin.pacing import paced
 
 

@@ -28,7 +28,7 @@ CGROUP_V1 = (
 CGROUP_V2_FIX = "Add systemd.unified_cgroup_hierarchy=1 to the kernel's command line, and reboot."
 
 
-def survey(config: Config, *, starting: bool = True) -> Rules:
+def read_rules(config: Config, *, starting: bool = True) -> Rules:
     """Once running (`starting=False`), make the best of whatever the machine has become."""
     machine = read_machine(config.host_root)
     if config.isolated_cpus is not None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nri_plugin.allocation.state import Pod
-from nri_plugin.allocation.workload import ContainerSpec, Phase, PodSpec, Sighting
+from nri_plugin.allocation.workload import ContainerSpec, Phase, PodSpec, Seen
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import CpuSet
@@ -20,7 +20,7 @@ SCAN_SECONDS = 0.4
 _ALLOWED = re.compile(r"^Cpus_allowed_list:(.*)", re.MULTILINE)
 
 
-class HostWitness:
+class HostProbe:
     def __init__(self, cgroups: Cgroups, host_root: Path) -> None:
         self._cgroups = cgroups
         self._proc = str(host_root / "proc")
@@ -32,21 +32,21 @@ class HostWitness:
     def has_vanished(self, spec: PodSpec | ContainerSpec) -> bool:
         """Whether its cgroup is gone, having been there at an earlier call."""
         if spec.cgroup and self._cgroups.exists(spec.cgroup):
-            spec.sighting = max(spec.sighting, Sighting.EXISTED)
+            spec.seen = max(spec.seen, Seen.EXISTED)
             return False
-        return spec.sighting is not Sighting.NEVER
+        return spec.seen is not Seen.NEVER
 
     def has_exited(self, container: ContainerSpec) -> bool:
         if container.phase is Phase.CREATED:
             return False
         if self.has_vanished(container):
             return True
-        if container.sighting and not self._cgroups.is_empty(container.cgroup):
-            container.sighting = Sighting.POPULATED
+        if container.seen and not self._cgroups.is_empty(container.cgroup):
+            container.seen = Seen.POPULATED
             return False
-        return container.sighting is Sighting.POPULATED
+        return container.seen is Seen.POPULATED
 
-    def take_note(self, pod: Pod) -> None:
+    def record_cgroups(self, pod: Pod) -> None:
         """See it and its containers now, so as to miss them later."""
         self.has_vanished(pod.spec)
         for container in pod.containers.values() if pod.claims else ():

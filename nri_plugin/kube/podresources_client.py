@@ -66,7 +66,7 @@ def _import_grpc() -> None:
     importlib.import_module("grpc.aio")
 
 
-class Kubelet:
+class PodResourcesClient:
     def __init__(self, root: Path) -> None:
         self.socket = root / SOCKET
         self._seen = False

@@ -14,7 +14,13 @@ from google.protobuf.message import DecodeError
 from nri_plugin.allocation.books import Books, adjusted
 from nri_plugin.allocation.state import Container
 from nri_plugin.config.schema import Config
-from nri_plugin.kube.podresources_client import SOCKET, Kubelet, KubeletError, grpc_address, service
+from nri_plugin.kube.podresources_client import (
+    SOCKET,
+    KubeletError,
+    PodResourcesClient,
+    grpc_address,
+    service,
+)
 from nri_plugin.placement.resources import MEMORY, NOTHING, Booking
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -67,7 +73,7 @@ class PodResourcesServer:
     def __init__(self, config: Config, books: Callable[[], Allocations]) -> None:
         self.socket = config.run_dir / SOCKET
         self._alias = config.run_dir / "pod-resources.sock"
-        self._kubelet = Kubelet(config.kubelet_root)
+        self._kubelet = PodResourcesClient(config.kubelet_root)
         self._books = books
         self._task: asyncio.Task[None] | None = None
 

@@ -65,18 +65,18 @@ class _Writer(logging.Handler):
             line = self.format(record)
         except Exception as error:  # `handleError` would write to stderr from this thread.
             line = self._warning(f"cannot format the log message {record.msg!r}: {error!r}")
-        self._confess()
+        self._log_dropped_count()
         self._lines.append(line)
         if not self._wanted.is_set():
             self._wanted.set()
 
     def finish(self) -> None:
-        self._confess()
+        self._log_dropped_count()
         self._finishing.set()
         self._wanted.set()
         self._thread.join(_FLUSH_WITHIN_S)
 
-    def _confess(self) -> None:
+    def _log_dropped_count(self) -> None:
         if self._dropped:
             message = f"dropped {self._dropped} log lines, because the log was not being read"
             self._lines.append(self._warning(message))

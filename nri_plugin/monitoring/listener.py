@@ -21,14 +21,14 @@ _ACCEPT_RETRY_S = 0.5
 log = logging.getLogger(__name__)
 
 
-class Service(NamedTuple):
+class Endpoint(NamedTuple):
     terminator: bytes
     max_bytes: int
     answer: Callable[[bytes, socket.socket], Awaitable[bytes]]
 
 
 class Listener:
-    def __init__(self, listening: socket.socket, service: Service) -> None:
+    def __init__(self, listening: socket.socket, service: Endpoint) -> None:
         self._listening, self._service = listening, service
         self._talks: set[asyncio.Task[None]] = set()
         self._idle: list[asyncio.Task[None]] = []

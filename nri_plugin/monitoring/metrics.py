@@ -15,7 +15,7 @@ from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.state import Pod
 from nri_plugin.config.schema import HostIsolation
 from nri_plugin.engine.engine import Node
-from nri_plugin.engine.health import Vitals
+from nri_plugin.engine.health import Health
 from nri_plugin.engine.snapshot import Census, take_census
 from nri_plugin.monitoring.counters import BUCKETS, Counters
 from nri_plugin.monitoring.history import History
@@ -134,7 +134,7 @@ def _pools(books: Books) -> Iterator[Metric]:
     sizes = {"shared": books.pool, "reserved": rules.reserved, "held": books.held}
     yield from _single({f"{name}_cpus": len(cpus) for name, cpus in sizes.items()})
     for name, cpus in (("exclusive_cpus", taken), ("free_cpus", free)):
-        by_node = {str(node): len(cpus & own) for node, own in rules.machine.nodes.items()}
+        by_node = {str(node): len(cpus & own) for node, own in rules.machine.cpus_by_node.items()}
         yield from _by(name, "numa_node", by_node)
     yield from _by(
         "largest_free_block_cpus",
@@ -165,25 +165,25 @@ def _containers(census: Census, now: float) -> Iterator[Metric]:
     yield from _family("container_refused_seconds", _distinct(refusals))
 
 
-def _condition(vitals: Vitals, history: History) -> Iterator[Metric]:
+def _condition(health: Health, history: History) -> Iterator[Metric]:
     yield from _single(
         {
-            "connected": vitals.connected,
-            "connections_total": vitals.connections,
-            "standby": vitals.standby,
-            "overlapping_cpus": vitals.overlapping_cpus,
-            "last_self_check_timestamp_seconds": vitals.last_check,
-            "store_failing": vitals.store_failing,
+            "connected": health.connected,
+            "connections_total": health.connections,
+            "standby": health.standby,
+            "overlapping_cpus": health.overlapping_cpus,
+            "last_self_check_timestamp_seconds": health.last_check,
+            "store_failing": health.store_failing,
             "history_failing": history.failing,
-            "config_rejected": vitals.config_rejected,
+            "config_rejected": health.config_rejected,
         }
     )
     levels = [each.value for each in HostIsolation if each is not HostIsolation.AUTO]
-    yield from _by("host_isolation", "level", {e: e == vitals.isolation for e in levels})
+    yield from _by("host_isolation", "level", {e: e == health.isolation for e in levels})
     build = {
         "version": __version__,
         "python": platform.python_version(),
-        "runtime": _label(vitals.runtime),
+        "runtime": _label(health.runtime),
     }
     yield from _family("build_info", [_Sample(1, build)])
 
@@ -201,9 +201,9 @@ async def render_metrics(node: Node, counters: Counters, history: History) -> by
     books = node.books
     pieces = chain(
         _PROCESS.collect(),
-        _condition(node.vitals, history),
+        _condition(node.health, history),
         _pools(books),
-        _containers(await take_census(books), books.witness.now()),
+        _containers(await take_census(books), books.probe.now()),
         _counts(counters),
     )
     parts, previous = [], ""

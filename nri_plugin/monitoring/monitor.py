@@ -22,7 +22,7 @@ from nri_plugin.wording import sentence
 MAX_WAITING_EVENTS = 20_000
 """Far above the largest Synchronize. Beyond it the oldest are only counted."""
 
-_DIGEST_DELAY_S = 0.02
+_RECORD_DELAY_S = 0.02
 _LISTEN_WITHIN_S = 0.5
 _WARNINGS = frozenset(
     {
@@ -59,11 +59,11 @@ class Monitor:
 
     async def start(self) -> None:
         node = self._node
-        self._spawn(self._keep_digesting())
+        self._spawn(self._keep_recording())
         self._spawn(self._history.keep_saving())
-        self._spawn(Control(node, self._history, self._digest).run())
+        self._spawn(Control(node, self._history, self._record_waiting).run())
         if address := node.config.metrics_address:
-            web = Web(node.vitals, self._scrape)
+            web = Web(node.health, self._scrape)
             self._spawn(web.run(*address))
             # Whoever sees us registered may expect the port to be open.
             with suppress(TimeoutError):
@@ -73,7 +73,7 @@ class Monitor:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._digest()
+        await self._record_waiting()
         await self._history.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -86,16 +86,16 @@ class Monitor:
 
     async def _scrape(self) -> bytes:
         async with self._scraping:
-            await self._digest()
+            await self._record_waiting()
             return await render_metrics(self._node, self._counters, self._history)
 
-    async def _keep_digesting(self) -> None:
+    async def _keep_recording(self) -> None:
         while await self._arrived.wait():
-            await asyncio.sleep(_DIGEST_DELAY_S)
+            await asyncio.sleep(_RECORD_DELAY_S)
             self._arrived.clear()
-            await self._digest()
+            await self._record_waiting()
 
-    async def _digest(self) -> None:
+    async def _record_waiting(self) -> None:
         # No rest: this has to keep up with the runtime, however fast that goes.
         async for event in paced(self._take_waiting()):
             self._counters.count_alignment(event, self._node.books.rules.machine)

@@ -8,8 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
-from nri_plugin.engine.health import Vitals
-from nri_plugin.monitoring.listener import Listener, Service
+from nri_plugin.engine.health import Health
+from nri_plugin.monitoring.listener import Endpoint, Listener
 
 MAX_REQUEST_BYTES = 8 << 10
 RETRY_S = 2.0
@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Web:
-    def __init__(self, vitals: Vitals, metrics: Callable[[], Awaitable[bytes]]) -> None:
-        self._vitals, self._metrics = vitals, metrics
+    def __init__(self, health: Health, metrics: Callable[[], Awaitable[bytes]]) -> None:
+        self._health, self._metrics = health, metrics
         self.tried = asyncio.Event()
         """Set once the first attempt to listen has ended."""
 
@@ -30,7 +30,7 @@ class Web:
         listening = await self._listen(host, port)
         log.info("serving metrics on http://%s/metrics", _address(host, listening.getsockname()[1]))
         self.tried.set()
-        await Listener(listening, Service(b"\r\n\r\n", MAX_REQUEST_BYTES, self._answer)).run()
+        await Listener(listening, Endpoint(b"\r\n\r\n", MAX_REQUEST_BYTES, self._answer)).run()
 
     async def _listen(self, host: str, port: int) -> socket.socket:
         family, complaint = socket.AF_INET6 if ":" in host else socket.AF_INET, ""
@@ -59,11 +59,11 @@ class Web:
             return _response(HTTPStatus.OK, await self._metrics(), _METRICS)
         if path != b"/healthz":
             return _response(HTTPStatus.NOT_FOUND, b"try /metrics or /healthz\n")
-        if self._vitals.connected:
+        if self._health.connected:
             return _response(
-                HTTPStatus.OK, b"ok, standing by\n" if self._vitals.standby else b"ok\n"
+                HTTPStatus.OK, b"ok, standing by\n" if self._health.standby else b"ok\n"
             )
-        if self._vitals.connections:
+        if self._health.connections:
             reason = b"not connected: the connection to the runtime was lost\n"
         else:
             reason = b"not connected: waiting for the runtime\n"

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 @lru_cache(1)
 def _levels(machine: Machine) -> dict[str, Level]:
-    groups = (machine.cores, machine.l3s, machine.nodes, machine.sockets)
+    groups = (machine.cores, machine.l3s, machine.cpus_by_node, machine.sockets)
     return dict(zip(BOUNDARIES, map(Level, groups), strict=True))
 
 

@@ -11,20 +11,20 @@ from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Refusal, Request, Room
 from nri_plugin.placement.resources import Booking
-from nri_plugin.placement.tables import Layout, bits
+from nri_plugin.placement.tables import Tables, bits
 
 
-class Admission:
-    def __init__(self, layout: Layout, request: Request, room: Room, policy: Policy) -> None:
-        self.layout = layout
+class Attempt:
+    def __init__(self, tables: Tables, request: Request, room: Room, policy: Policy) -> None:
+        self.tables = tables
         self.request = request
         self.room = room
         self.policy = policy
-        self.within = request.within.mask & layout.all_nodes
+        self.within = request.within.mask & tables.all_nodes
         self.devices = self._device_hints() if request.localities else []
         self.memory = None
         if policy.static_memory or any(request.hugepages.values()):
-            self.memory = MemoryHints(layout, request, room, policy)
+            self.memory = MemoryHints(tables, request, room, policy)
         self.why: list[str] = []
         self.nodes = 0
         """The nodes chosen, to which memory is to come."""
@@ -33,7 +33,7 @@ class Admission:
 
     def _device_hints(self) -> list[ListedHints]:
         """The devices are already chosen, so each kind prefers exactly the nodes that it is on."""
-        places = [(it.name, self.layout.with_cpus(it.nodes.mask)) for it in self.request.localities]
+        places = [(it.name, self.tables.with_cpus(it.nodes.mask)) for it in self.request.localities]
         anywhere = reduce(or_, (nodes for _, nodes in places))
         return [ListedHints(name, [nodes], [anywhere]) for name, nodes in places if nodes]
 
@@ -52,7 +52,7 @@ class Admission:
         nodes = self.request.mems.mask
         if not nodes and self.memory and any(self.request.hugepages.values()):
             nodes = reduce(or_, self.memory.preferred(), 0)
-        return self.layout.with_cpus(nodes) if nodes else 0
+        return self.tables.with_cpus(nodes) if nodes else 0
 
     def providers(self, free: int) -> list[Hints]:
         providers: list[Hints] = [*self.devices]
@@ -60,13 +60,13 @@ class Admission:
             providers.append(self.memory)
         if self.request.cpus:
             by_socket = CpuOption.ALIGN_SOCKET in self.policy.options
-            providers.append(CpuHints(self.layout, free, self.request.cpus, by_socket))
+            providers.append(CpuHints(self.tables, free, self.request.cpus, by_socket))
         return providers
 
-    def supply(self, isolated: bool, held: int = 0) -> int:
+    def supply(self, isolated: bool, owned: int = 0) -> int:
         """The free CPUs of one kind, less one if the shared pool could otherwise be emptied."""
-        room, count = self.room, self.request.cpus - held.bit_count()
-        free = room.free.mask & self.layout.online & ~held
+        room, count = self.room, self.request.cpus - owned.bit_count()
+        free = room.available.mask & self.tables.online & ~owned
         apart = free & room.isolated.mask
         if isolated:
             free = apart
@@ -82,7 +82,7 @@ class Admission:
             if self.policy.strategy is Strategy.KUBELET and count > free.bit_count():
                 return free
             self.note = "one more is free, but the shared pool cannot be left empty"
-            split = shared & ~self.layout.cores.whole(free)
+            split = shared & ~self.tables.cores.whole(free)
             free ^= 1 << (split or shared).bit_length() - 1
         return free
 
@@ -91,29 +91,29 @@ class Admission:
             raise refusals.not_enough_cpus(self.request.cpus, free.bit_count()).noting(self.note)
 
     def check_cores(self, physical: int, free: int) -> None:
-        if self.request.cpus % self.layout.cores.threads:
-            raise refusals.not_whole_cores(self.request.cpus, self.layout.cores.threads)
+        if self.request.cpus % self.tables.cores.threads:
+            raise refusals.not_whole_cores(self.request.cpus, self.tables.cores.threads)
         if self.request.cpus > physical.bit_count():
             raise self.too_few_cores(physical, free)
 
     def too_few_cores(self, physical: int, free: int) -> Refusal:
         return refusals.not_enough_cores(
-            self.request.cpus, physical.bit_count(), self.layout.cores.threads, free.bit_count()
+            self.request.cpus, physical.bit_count(), self.tables.cores.threads, free.bit_count()
         ).noting(self.note)
 
     def misaligned(self, providers: list[Hints], rule: str = "") -> Refusal:
-        return refusals.misaligned(self.layout, self.policy, providers, rule).noting(self.note)
+        return refusals.misaligned(self.tables, self.policy, providers, rule).noting(self.note)
 
     def book_memory(self, cpus: int) -> tuple[int, Booking]:
         """Its memory nodes, which are none unless memory is static, and what each is charged."""
-        memory, layout, policy = self.memory, self.layout, self.policy
+        memory, tables, policy = self.memory, self.tables, self.policy
         if not memory:
             return 0, {}
-        mems = self.request.mems.mask & layout.all_nodes
+        mems = self.request.mems.mask & tables.all_nodes
         if not policy.static_memory:
             # The kernel takes huge pages from the nodes nearest to the CPUs that touch them.
-            home = mems or layout.nodes_of(cpus) or min(memory.preferred(), default=0)
-            return 0, memory.book(layout.outward(home))
+            home = mems or tables.nodes_of(cpus) or min(memory.preferred(), default=0)
+            return 0, memory.book(tables.outward(home))
         if not memory.possible:
             raise refusals.not_enough_memory(memory)
         home = mems or self.within or self.nodes

@@ -36,10 +36,10 @@ def conflict(policy: Policy, machine: Machine | None) -> str | None:
                 " nodes of a socket, the other only one node;"
                 f" drop the option, or use the policy {TopologyPolicy.RESTRICTED}"
             )
-        if machine and len(machine.sockets) > len(machine.nodes):
+        if machine and len(machine.sockets) > len(machine.cpus_by_node):
             return (
                 f"{CpuOption.ALIGN_SOCKET} is not compatible with a machine that has more sockets"
-                f" ({len(machine.sockets)}) than NUMA nodes ({len(machine.nodes)}): a node already"
-                " covers whole sockets; drop the option"
+                f" ({len(machine.sockets)}) than NUMA nodes ({len(machine.cpus_by_node)}): a node"
+                " already covers whole sockets; drop the option"
             )
     return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from nri_plugin.placement.subsets import best, covering, fewest
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 
 BLOCK = 16
 """Free CPUs that serve a large request or a large growth, if they lie together."""
@@ -25,24 +25,24 @@ The span of its nodes; its room; the room of its nodes, or 0 where that is not t
 
 
 def tightest(
-    layout: Layout, candidates: list[int], free: int, count: int, near: int = 0, resized: int = 0
+    tables: Tables, candidates: list[int], free: int, count: int, near: int = 0, resized: int = 0
 ) -> int:
     """`count` of `free` in one of the `candidates`, which are sets of nodes that have the room.
 
     A fit that spans nodes takes what it can from the CPUs `near`.
     """
-    by_count = layout.cores.by_count(free)
-    if not free & ~layout.domains.of_cpu[free.bit_length() - 1]:
-        return _fewest_cores(layout, by_count, [free], count)
-    fits = _in_one_l3(layout, candidates, free, count) or _in_fewest_l3s(
-        layout, candidates, free, count, (by_count[-1], near)
+    by_count = tables.cores.by_count(free)
+    if not free & ~tables.domains.of_cpu[free.bit_length() - 1]:
+        return _fewest_cores(tables, by_count, [free], count)
+    fits = _in_one_l3(tables, candidates, free, count) or _in_fewest_l3s(
+        tables, candidates, free, count, (by_count[-1], near)
     )
     fits.sort()
     if resized:
-        fits.sort(key=lambda fit: (fit[0], _crowding(layout, fit[-1], free, count, resized)))
+        fits.sort(key=lambda fit: (fit[0], _crowding(tables, fit[-1], free, count, resized)))
     if near and candidates[0].bit_count() > 1:
         fits.sort(key=lambda fit: (fit[0], -min((fit[-1] & near).bit_count(), count)))
-    ideal = -(-count // layout.cores.threads)
+    ideal = -(-count // tables.cores.threads)
     least, chosen = count + 1, 0
     for _, _, _, cpus in fits:
         needed = _cores_needed(by_count, cpus, count)
@@ -50,28 +50,28 @@ def tightest(
             least, chosen = needed, cpus
             if needed == ideal:
                 break
-    parts = layout.domains.touching(chosen)
+    parts = tables.domains.touching(chosen)
     if len(parts) == 1:
-        return _fewest_cores(layout, by_count, [chosen], count)
+        return _fewest_cores(tables, by_count, [chosen], count)
     # The roomiest is used up first, so that the container frees a large block when it goes.
     parts = [part & chosen for part in parts]
     parts.sort(key=lambda cpus: (not cpus & near, -cpus.bit_count(), cpus))
-    return _fewest_cores(layout, by_count, parts, count)
+    return _fewest_cores(tables, by_count, parts, count)
 
 
-def _in_one_l3(layout: Layout, candidates: list[int], free: int, count: int) -> list[Fit]:
+def _in_one_l3(tables: Tables, candidates: list[int], free: int, count: int) -> list[Fit]:
     fits = []
     for nodes in candidates:
         # Of unused L3s, one in the fullest node goes first: the others stay side by side.
-        span, in_nodes = layout.span(nodes), (layout.cpus_of(nodes) & free).bit_count()
-        for l3 in layout.l3s_of(nodes):
+        span, in_nodes = tables.span(nodes), (tables.cpus_of(nodes) & free).bit_count()
+        for l3 in tables.l3s_of(nodes):
             if (room := (cpus := l3 & free).bit_count()) >= count:
                 fits.append((span, room, in_nodes if cpus == l3 else 0, cpus))
     return fits
 
 
 def _in_fewest_l3s(
-    layout: Layout, candidates: list[int], free: int, count: int, liked: tuple[int, ...]
+    tables: Tables, candidates: list[int], free: int, count: int, liked: tuple[int, ...]
 ) -> list[Fit]:
     """Where there are too many to list, they include those richest in each of `liked`."""
 
@@ -81,28 +81,28 @@ def _in_fewest_l3s(
 
     options = []
     for nodes in candidates:
-        rooms = {cpus: cpus.bit_count() for l3 in layout.l3s_of(nodes) if (cpus := l3 & free)}
+        rooms = {cpus: cpus.bit_count() for l3 in tables.l3s_of(nodes) if (cpus := l3 & free)}
         options.append((fewest(rooms.values(), count), nodes, rooms))
     fits = []
     for size, nodes, rooms in best(options, lambda option: option[0]):
-        span, in_nodes = layout.span(nodes), sum(rooms.values())
+        span, in_nodes = tables.span(nodes), sum(rooms.values())
         for cpus in [sum(rooms)] if size == len(rooms) else covering(rooms, size, count, orders):
             fits.append((span, cpus.bit_count(), in_nodes, cpus))
     return fits
 
 
-def _crowding(layout: Layout, cpus: int, free: int, count: int, resized: int) -> int:
+def _crowding(tables: Tables, cpus: int, free: int, count: int, resized: int) -> int:
     """The harm in taking `count` of the free `cpus` of a fit. Each outweighs all lesser ones.
 
     Resized containers tend to grow again, so the room near them is worth keeping, but not at the
     price of a block that a large request needs.
     """
-    domain, room = layout.domains.around(cpus), cpus.bit_count()
+    domain, room = tables.domains.around(cpus), cpus.bit_count()
     if cpus == domain:
         return 8
     if room - count >= BLOCK:
         return 0
-    nodes = layout.nodes.around(cpus)
+    nodes = tables.nodes.around(cpus)
     breaks_a_block = room >= BLOCK or room >= MOSTLY * domain.bit_count()
     fills_their_node = nodes & resized != 0 and (nodes & free).bit_count() - count < LAST_FEW
     shares_their_l3 = domain & resized != 0
@@ -119,15 +119,15 @@ def _cores_needed(by_count: list[int], cpus: int, count: int) -> int:
     return cores
 
 
-def _fewest_cores(layout: Layout, by_count: list[int], parts: list[int], count: int) -> int:
+def _fewest_cores(tables: Tables, by_count: list[int], parts: list[int], count: int) -> int:
     """`count` CPUs on the fewest cores, from the earliest of `parts`, lowest first."""
-    core_of, chosen = layout.cores.of_cpu, 0
+    core_of, chosen = tables.cores.of_cpu, 0
     for size in range(len(by_count) - 1, 0, -1):
         for part in parts:
             cpus = by_count[size] & part
             while cpus:
                 if count < size:
-                    return chosen | _on_one_core(layout, by_count, parts, count, chosen)
+                    return chosen | _on_one_core(tables, by_count, parts, count, chosen)
                 core = core_of[(cpus & -cpus).bit_length() - 1] & cpus
                 chosen, cpus, count = chosen | core, cpus ^ core, count - size
                 if not count:
@@ -136,13 +136,13 @@ def _fewest_cores(layout: Layout, by_count: list[int], parts: list[int], count: 
 
 
 def _on_one_core(
-    layout: Layout, by_count: list[int], parts: list[int], count: int, chosen: int
+    tables: Tables, by_count: list[int], parts: list[int], count: int, chosen: int
 ) -> int:
     """`count` threads of the fullest core that has them, so that a split core is used up."""
     for alike in by_count[count:]:
         for part in parts:
             if cpus := alike & part & ~chosen:
-                core = layout.cores.of_cpu[(cpus & -cpus).bit_length() - 1] & cpus
+                core = tables.cores.of_cpu[(cpus & -cpus).bit_length() - 1] & cpus
                 while core.bit_count() > count:
                     core ^= 1 << core.bit_length() - 1
                 return core

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from nri_plugin.placement.subsets import EXACT_NODES, covering, fewest
-from nri_plugin.placement.tables import Layout, bits
+from nri_plugin.placement.tables import Tables, bits
 from nri_plugin.topology.cpuset import NodeSet
 
 ANY = -1
@@ -74,10 +74,10 @@ class Supply:
     """The sets of nodes whose amounts cover every one of some needs."""
 
     def __init__(
-        self, layout: Layout, needs: Sequence[tuple[int, Mapping[int, int]]], near: int = 0
+        self, tables: Tables, needs: Sequence[tuple[int, Mapping[int, int]]], near: int = 0
     ) -> None:
         """Each need comes with what each node has. Samples include the sets nearest to `near`."""
-        self.layout = layout
+        self.tables = tables
         self.needs = needs
         self.near = near
         self._narrowest: list[int] | None = None
@@ -127,14 +127,14 @@ class Supply:
     def _orders(self, amounts: Mapping[int, int]) -> Iterator[list[int]]:
         """Outward from `near`, or else from roomy nodes in different neighbourhoods."""
         if self.near:
-            yield self.layout.outward(self.near)
+            yield self.tables.outward(self.near)
             return
         seeds = sorted(amounts, key=lambda node: -amounts[node])
         for _ in range(_MOST_SEEDS):
             if not seeds:
                 return
-            yield self.layout.outward(seeds[0])
-            served = self.layout.neighbourhood(seeds[0])
+            yield self.tables.outward(seeds[0])
+            served = self.tables.neighbourhood(seeds[0])
             seeds = [node for node in seeds if not node & served]
 
 
@@ -142,29 +142,29 @@ class CpuHints(Supply):
     name = "CPU"
 
     def __init__(
-        self, layout: Layout, free: int, count: int, by_socket: bool = False, near: int = 0
+        self, tables: Tables, free: int, count: int, by_socket: bool = False, near: int = 0
     ) -> None:
-        amounts = {node: (cpus & free).bit_count() for node, cpus in layout.node_cpus.items()}
-        super().__init__(layout, [(count, amounts)], near)
+        amounts = {node: (cpus & free).bit_count() for node, cpus in tables.node_cpus.items()}
+        super().__init__(tables, [(count, amounts)], near)
         self.amounts = amounts
         self.free = free
         self.count = count
-        self.width = layout.nodes.needed(count)
+        self.width = tables.nodes.needed(count)
         """The fewest nodes that would do on an empty machine with nothing reserved."""
         self.sockets = 0
         if by_socket:
-            nodes_per_socket = max(len(layout.nodes) // len(layout.sockets), 1)
+            nodes_per_socket = max(len(tables.nodes) // len(tables.sockets), 1)
             self.sockets = -(-self.width // nodes_per_socket)
         self.complete = self.width == 1 and not by_socket
 
     def offers(self, nodes: int) -> bool:
-        layout = self.layout
-        enough = (layout.cpus_of(nodes) & self.free).bit_count() >= self.count
-        return enough and not nodes & ~layout.cpu_nodes
+        tables = self.tables
+        enough = (tables.cpus_of(nodes) & self.free).bit_count() >= self.count
+        return enough and not nodes & ~tables.cpu_nodes
 
     def prefers(self, nodes: int) -> bool:
         return self.offers(nodes) and (
-            nodes.bit_count() == self.width or self.layout.sockets_in(nodes) == self.sockets
+            nodes.bit_count() == self.width or self.tables.sockets_in(nodes) == self.sockets
         )
 
     def preferred(self) -> list[int]:
@@ -176,8 +176,8 @@ class CpuHints(Supply):
         return list(self._within_sockets()) if self.sockets else []
 
     def _within_sockets(self) -> Iterator[int]:
-        layout = self.layout
-        amounts = {socket: (socket & self.free).bit_count() for socket in layout.sockets.ids}
+        tables = self.tables
+        amounts = {socket: (socket & self.free).bit_count() for socket in tables.sockets.ids}
         for cpus in covering(amounts, self.sockets, self.count, lambda _: ()):
-            part = CpuHints(layout, self.free & cpus, self.count)
+            part = CpuHints(tables, self.free & cpus, self.count)
             yield from filter(self.prefers, part.narrowest())

@@ -17,7 +17,7 @@ from nri_plugin.placement.resources import (
     shortfalls,
 )
 from nri_plugin.placement.subsets import EXACT_NODES, best
-from nri_plugin.placement.tables import Layout, bits
+from nri_plugin.placement.tables import Tables, bits
 from nri_plugin.topology.cpuset import NodeSet
 
 
@@ -28,8 +28,8 @@ class MemoryHints:
     Otherwise the books could not say which node a page will come from.
     """
 
-    def __init__(self, layout: Layout, request: Request, room: Room, policy: Policy) -> None:
-        self.layout = layout
+    def __init__(self, tables: Tables, request: Request, room: Room, policy: Policy) -> None:
+        self.tables = tables
         self.room = room
         self.policy = policy
         static = policy.static_memory
@@ -37,19 +37,19 @@ class MemoryHints:
         self.need = Resources(0, max(request.memory, 1) if static else 0, request.hugepages)
         self._amounts = self.need.amounts()
         self.name = " and ".join(self._amounts)
-        self.required = request.mems.mask & layout.all_nodes if static else 0
+        self.required = request.mems.mask & tables.all_nodes if static else 0
         self._groups = {nodes.mask for nodes in room.groups.values()} if static else set()
         self._grouped = reduce(or_, self._groups, 0)
         self._joined = reduce(or_, (group for group in self._groups if group & group - 1), 0)
         self._left = {name: self._by_node(name, room.used) for name in self._amounts}
-        self._any = Supply(layout, [(self._amounts[n], self._left[n]) for n in self._amounts])
+        self._any = Supply(tables, [(self._amounts[n], self._left[n]) for n in self._amounts])
         self._narrowest = self._including(self.required)
         self.complete = not self._narrowest or self._narrowest[0].bit_count() == 1
         self._width = 1 if self.complete else self._width_when_empty()
         self._liked = {mask for mask in self._narrowest if mask.bit_count() <= self._width}
 
     def _by_node(self, name: str, used: Booking) -> dict[int, int]:
-        left = dict.fromkeys(self.layout.every_node, 0)
+        left = dict.fromkeys(self.tables.every_node, 0)
         for node, has in self.room.capacity.items():
             taken = used.get(node, NOTHING)
             amount = (
@@ -63,7 +63,7 @@ class MemoryHints:
 
     def _width_when_empty(self) -> int:
         needs = [(need, self._by_node(name, {})) for name, need in self._amounts.items()]
-        narrowest = Supply(self.layout, needs).narrowest() or [0]
+        narrowest = Supply(self.tables, needs).narrowest() or [0]
         return max(narrowest[0].bit_count(), self.required.bit_count())
 
     def _including(self, nodes: int) -> list[int]:
@@ -83,7 +83,7 @@ class MemoryHints:
                 )
                 for need, left in self._any.needs
             ]
-            found += [nodes | rest for rest in Supply(self.layout, needs, nodes).narrowest()]
+            found += [nodes | rest for rest in Supply(self.tables, needs, nodes).narrowest()]
         return best(found, int.bit_count)
 
     def _respects_groups(self, nodes: int) -> bool:
@@ -106,7 +106,7 @@ class MemoryHints:
         return nodes.bit_count() == self._width and self.offers(nodes)
 
     def masks(self) -> list[int]:
-        wider = self._any.masks() if len(self.layout.every_node) <= EXACT_NODES else self._groups
+        wider = self._any.masks() if len(self.tables.every_node) <= EXACT_NODES else self._groups
         return list({*self._narrowest, *filter(self.offers, wider)})
 
     @property
@@ -127,7 +127,7 @@ class MemoryHints:
             served = list(filter(self.offers, candidates))
         if served:
             return served
-        return self.layout.nearest(candidates, reduce(or_, self._narrowest))
+        return self.tables.nearest(candidates, reduce(or_, self._narrowest))
 
     def nodes_for(self, home: int) -> int:
         """`home` if it will do; else a wider set; else the nearest other. It must be `possible`."""
@@ -139,7 +139,7 @@ class MemoryHints:
         )
         options = (self._including(wanted) if wanted else []) or self._narrowest
         if self.policy.strategy is Strategy.ALIGNED:
-            options = best(self.layout.nearest(options, home), self.layout.span)
+            options = best(self.tables.nearest(options, home), self.tables.span)
         return min(options)
 
     def book(self, order: list[int]) -> Booking:
@@ -159,6 +159,6 @@ class MemoryHints:
 
     def usable(self) -> list[int]:
         """The widest sets of nodes that the groups leave open to it."""
-        unused = self.layout.all_nodes & ~self._grouped
+        unused = self.tables.all_nodes & ~self._grouped
         sets = [nodes for nodes in (*self._groups, unused) if nodes and not self.required & ~nodes]
         return sets or [self.required]

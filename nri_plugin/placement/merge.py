@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from nri_plugin.placement.hints import ANY, Hints
 from nri_plugin.placement.policy import Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.subsets import best
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class Merged:
     admitted: bool
 
 
-def merge(layout: Layout, providers: Sequence[Hints], policy: Policy) -> Merged:
+def merge(tables: Tables, providers: Sequence[Hints], policy: Policy) -> Merged:
     """A provider without an opinion is left out of `providers`."""
     as_kubelet = policy.strategy is Strategy.KUBELET
     if as_kubelet and policy.topology is TopologyPolicy.NONE:
@@ -35,15 +35,15 @@ def merge(layout: Layout, providers: Sequence[Hints], policy: Policy) -> Merged:
     if single and masks and masks[0].bit_count() > 1:
         masks = []
     preferred = anywhere or bool(masks)
-    if single and masks == [layout.all_nodes]:
+    if single and masks == [tables.all_nodes]:
         masks = []
     elif anywhere and not masks and not single:
-        masks = [layout.all_nodes]
+        masks = [tables.all_nodes]
     if not preferred and as_kubelet and not single:
         # The aligned strategy has no use for this: the mask may hold nothing that is needed.
-        masks = _compromises(layout, providers)
+        masks = _compromises(tables, providers)
     if policy.prefer_closest and not single:
-        masks = best(masks, layout.span)
+        masks = best(masks, tables.span)
     return Merged(masks, preferred, admitted=preferred or not policy.topology.strict)
 
 
@@ -62,9 +62,9 @@ def _agreed(providers: Sequence[Hints]) -> list[int]:
     return masks
 
 
-def _compromises(layout: Layout, providers: Sequence[Hints]) -> list[int]:
+def _compromises(tables: Tables, providers: Sequence[Hints]) -> list[int]:
     """The intersections of hints that are nearest in size to what the widest provider needs."""
-    reachable, target = {layout.all_nodes}, 0
+    reachable, target = {tables.all_nodes}, 0
     for provider in providers:
         if masks := provider.masks():
             reachable = {mask & other for mask in masks for other in reachable} - {0}
@@ -74,4 +74,4 @@ def _compromises(layout: Layout, providers: Sequence[Hints]) -> list[int]:
         size = mask.bit_count()
         return target - size if size <= target else size
 
-    return best(list(reachable), misfit) or [layout.all_nodes]
+    return best(list(reachable), misfit) or [tables.all_nodes]

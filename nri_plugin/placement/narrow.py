@@ -1,4 +1,4 @@
-"""The aligned strategy: the options and the CPUs held narrow down where the tightest fit is sought.
+"""The aligned strategy: the options and the CPUs owned narrow down the search for a tight fit.
 
 The same steps choose a new container's CPUs, those that it grows into, and those that it retains.
 """
@@ -11,68 +11,68 @@ from nri_plugin.placement.fit import tightest
 from nri_plugin.placement.hints import CpuHints
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.subsets import best
-from nri_plugin.placement.tables import Layout, bits
+from nri_plugin.placement.tables import Tables, bits
 
 
 def nearest_nodes(
-    layout: Layout, free: int, count: int, homes: Iterable[int] = (), anchor: int = 0
+    tables: Tables, free: int, count: int, homes: Iterable[int] = (), anchor: int = 0
 ) -> list[int]:
     """The fewest nodes that hold `count`, nearest to `anchor`, in the first home that has room."""
     for home in homes:
-        if (there := free & layout.cpus_of(home)).bit_count() >= count:
+        if (there := free & tables.cpus_of(home)).bit_count() >= count:
             free = there
             break
-    candidates = CpuHints(layout, free, count, near=anchor).narrowest()
-    return layout.nearest(candidates, anchor) if anchor else candidates
+    candidates = CpuHints(tables, free, count, near=anchor).narrowest()
+    return tables.nearest(candidates, anchor) if anchor else candidates
 
 
-def countable(layout: Layout, policy: Policy, free: int, count: int, held: int = 0) -> int:
+def countable(tables: Tables, policy: Policy, free: int, count: int, owned: int = 0) -> int:
     """The CPUs that count in choosing nodes. With no topology policy, a spread counts cores."""
     if not policy.spread_cores or policy.topology is not TopologyPolicy.NONE:
         return free
-    threads = layout.cores.firsts(free & ~layout.cores.around(held))
+    threads = tables.cores.firsts(free & ~tables.cores.around(owned))
     return threads if threads.bit_count() >= count else free
 
 
 class Narrower:
-    """Each step takes `count` of `free`, in one of the `candidates`, to join the CPUs `held`.
+    """Each step takes `count` of `free`, in one of the `candidates`, to join the CPUs `owned`.
 
     A step settles one concern and hands what is left to the next. Every candidate has room.
     """
 
-    def __init__(self, layout: Layout, policy: Policy, anchor: int = 0, resized: int = 0) -> None:
+    def __init__(self, tables: Tables, policy: Policy, anchor: int = 0, resized: int = 0) -> None:
         """A fit that spans nodes takes what it can from the nodes of `anchor`."""
-        self.layout = layout
+        self.tables = tables
         self.policy = policy
-        self.near = layout.cpus_of(anchor)
+        self.near = tables.cpus_of(anchor)
         self.resized = resized
 
-    def take(self, candidates: list[int], free: int, count: int, held: int = 0) -> int:
-        layout = self.layout
+    def take(self, candidates: list[int], free: int, count: int, owned: int = 0) -> int:
+        tables = self.tables
         if candidates[0].bit_count() > 1:
             if CpuOption.ALIGN_SOCKET in self.policy.options:
-                candidates = best(candidates, layout.sockets_in)
+                candidates = best(candidates, tables.sockets_in)
             if CpuOption.SPREAD_NUMA in self.policy.options:
-                return self._across_nodes(candidates, free, count, held)
+                return self._across_nodes(candidates, free, count, owned)
         if self.policy.spread_cores:
-            return self._across_cores(candidates, free, count, held)
-        if layout.slow:
-            return self._of_one_kind(candidates, free, count, held)
-        return self._outward(candidates, free, count, held)
+            return self._across_cores(candidates, free, count, owned)
+        if tables.slow:
+            return self._of_one_kind(candidates, free, count, owned)
+        return self._outward(candidates, free, count, owned)
 
     def _with_room(self, candidates: list[int], free: int, count: int) -> list[int]:
-        cpus_of = self.layout.cpus_of
+        cpus_of = self.tables.cpus_of
         return [nodes for nodes in candidates if (cpus_of(nodes) & free).bit_count() >= count]
 
     def _roomiest(self, candidates: list[int], cpus: int) -> int:
-        return max(candidates, key=lambda nodes: (self.layout.cpus_of(nodes) & cpus).bit_count())
+        return max(candidates, key=lambda nodes: (self.tables.cpus_of(nodes) & cpus).bit_count())
 
-    def _across_nodes(self, candidates: list[int], free: int, count: int, held: int) -> int:
-        layout = self.layout
-        room = {node: (cpus & free).bit_count() for node, cpus in layout.node_cpus.items()}
-        has = {node: (cpus & held).bit_count() for node, cpus in layout.node_cpus.items()}
-        step = layout.cores.threads if self.policy.whole_cores else 1
-        total = count + held.bit_count()
+    def _across_nodes(self, candidates: list[int], free: int, count: int, owned: int) -> int:
+        tables = self.tables
+        room = {node: (cpus & free).bit_count() for node, cpus in tables.node_cpus.items()}
+        has = {node: (cpus & owned).bit_count() for node, cpus in tables.node_cpus.items()}
+        step = tables.cores.threads if self.policy.whole_cores else 1
+        total = count + owned.bit_count()
         share = total // candidates[0].bit_count() // step * step
 
         def unevenness(nodes: int) -> int:
@@ -81,76 +81,76 @@ class Narrower:
             short = sum([share - cpus for cpus in most if cpus < share])
             return short + max(total - sum([min(cpus, share + step) for cpus in most]), 0)
 
-        candidates = best(best(candidates, unevenness), layout.span)
+        candidates = best(best(candidates, unevenness), tables.span)
         nodes = min(candidates, key=lambda nodes: (sum(map(room.__getitem__, bits(nodes))), nodes))
         return sum(
-            self.take([node], free, quota, held & layout.node_cpus[node])
+            self.take([node], free, quota, owned & tables.node_cpus[node])
             for node, quota in _level_out(nodes, has, room, count, step).items()
         )
 
-    def _across_cores(self, candidates: list[int], free: int, count: int, held: int) -> int:
+    def _across_cores(self, candidates: list[int], free: int, count: int, owned: int) -> int:
         """One thread on each core before a second on any."""
-        cores, taken = self.layout.cores, 0
+        cores, taken = self.tables.cores, 0
         while True:
-            free &= self.layout.cpus_of(candidates[0]) if len(candidates) == 1 else free
-            loads = [~cores.around(held), *map(cores.around, cores.by_count(held))]
+            free &= self.tables.cpus_of(candidates[0]) if len(candidates) == 1 else free
+            loads = [~cores.around(owned), *map(cores.around, cores.by_count(owned))]
             layer = cores.firsts(next(free & load for load in loads if free & load))
             if fitting := self._with_room(candidates, layer, count):
                 unused = layer & cores.whole(free)
-                return taken | self._on_unused_cores(fitting, layer, unused, count, held)
+                return taken | self._on_unused_cores(fitting, layer, unused, count, owned)
             candidates = [self._roomiest(candidates, layer)]
-            layer &= self.layout.cpus_of(candidates[0])
-            taken, held, free = taken | layer, held | layer, free ^ layer
+            layer &= self.tables.cpus_of(candidates[0])
+            taken, owned, free = taken | layer, owned | layer, free ^ layer
             count -= layer.bit_count()
 
     def _on_unused_cores(
-        self, candidates: list[int], free: int, unused: int, count: int, held: int
+        self, candidates: list[int], free: int, unused: int, count: int, owned: int
     ) -> int:
         """Cores that nothing else runs on, where that is no slower and no wider."""
-        layout = self.layout
-        chosen = self._of_one_kind(candidates, free, count, held)
+        tables = self.tables
+        chosen = self._of_one_kind(candidates, free, count, owned)
         for cpu in bits(chosen & ~unused):
-            kind = layout.slow if cpu & layout.slow else ~layout.slow
-            if spare := unused & ~chosen & kind & layout.l3s.around(cpu) & layout.nodes.around(cpu):
+            kind = tables.slow if cpu & tables.slow else ~tables.slow
+            if spare := unused & ~chosen & kind & tables.l3s.around(cpu) & tables.nodes.around(cpu):
                 chosen ^= cpu | spare & -spare
         if not chosen & ~unused or not (fitting := self._with_room(candidates, unused, count)):
             return chosen
 
         def cost(cpus: int) -> tuple[int, int]:
-            return (cpus & layout.slow).bit_count(), len(layout.l3s.touching(cpus | held))
+            return (cpus & tables.slow).bit_count(), len(tables.l3s.touching(cpus | owned))
 
-        return min(self._of_one_kind(fitting, unused, count, held), chosen, key=cost)
+        return min(self._of_one_kind(fitting, unused, count, owned), chosen, key=cost)
 
-    def _of_one_kind(self, candidates: list[int], free: int, count: int, held: int) -> int:
+    def _of_one_kind(self, candidates: list[int], free: int, count: int, owned: int) -> int:
         """Fast cores before slow ones, and one kind if that is possible."""
-        slow = self.layout.slow
+        slow = self.tables.slow
         kinds = [free & ~slow, free & slow]
-        if held and not held & ~slow:
+        if owned and not owned & ~slow:
             kinds.reverse()
         # Only a new container can stay unmixed by turning to the other kind.
-        for kind in kinds[:1] if held else kinds:
+        for kind in kinds[:1] if owned else kinds:
             if fitting := self._with_room(candidates, kind, count):
-                return self._outward(fitting, kind, count, held)
+                return self._outward(fitting, kind, count, owned)
         nodes = self._roomiest(candidates, kinds[0])
-        first = kinds[0] & self.layout.cpus_of(nodes)
-        return first | self._outward([nodes], kinds[1], count - first.bit_count(), held | first)
+        first = kinds[0] & self.tables.cpus_of(nodes)
+        return first | self._outward([nodes], kinds[1], count - first.bit_count(), owned | first)
 
-    def _outward(self, candidates: list[int], free: int, count: int, held: int) -> int:
-        """The rest of the cores held, then of their L3s, then of their nodes, then the others."""
-        layout, near, taken = self.layout, self.near, 0
-        if not held:
-            return tightest(layout, candidates, free, count, near, self.resized)
-        own_l3s, own_nodes = layout.l3s.around(held), layout.nodes.around(held)
-        for ring in (layout.cores.around(held), own_l3s & own_nodes, own_nodes):
+    def _outward(self, candidates: list[int], free: int, count: int, owned: int) -> int:
+        """The rest of the cores owned, then of their L3s, then of their nodes, then the others."""
+        tables, near, taken = self.tables, self.near, 0
+        if not owned:
+            return tightest(tables, candidates, free, count, near, self.resized)
+        own_l3s, own_nodes = tables.l3s.around(owned), tables.nodes.around(owned)
+        for ring in (tables.cores.around(owned), own_l3s & own_nodes, own_nodes):
             ring &= free
             if ring.bit_count() > count:
-                return taken | tightest(layout, [layout.nodes_of(held)], ring, count, near)
+                return taken | tightest(tables, [tables.nodes_of(owned)], ring, count, near)
             taken, free, count = taken | ring, free ^ ring, count - ring.bit_count()
             if not count:
                 return taken
         if fitting := self._with_room(candidates, free & own_l3s, count):
-            return taken | tightest(layout, fitting, free & own_l3s, count, near)
-        return taken | tightest(layout, candidates, free, count, near)
+            return taken | tightest(tables, fitting, free & own_l3s, count, near)
+        return taken | tightest(tables, candidates, free, count, near)
 
 
 def _level_out(

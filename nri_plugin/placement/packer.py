@@ -6,27 +6,27 @@ from collections.abc import Iterable, Iterator
 
 from nri_plugin.placement.distribute import distribute
 from nri_plugin.placement.policy import CpuOption
-from nri_plugin.placement.tables import Layout, Level, bits
+from nri_plugin.placement.tables import Level, Tables, bits
 
 
 def pack(
-    layout: Layout, available: int, count: int, options: frozenset[CpuOption] = frozenset()
+    tables: Tables, available: int, count: int, options: frozenset[CpuOption] = frozenset()
 ) -> int:
     """`count` of the `available` CPUs, of which there must be enough."""
     if count == 0:
         return 0
     if count == available.bit_count():
         return available
-    packer = _Packer(layout, available, count)
+    packer = _Packer(tables, available, count)
     if CpuOption.SPREAD_NUMA in options:
-        step = layout.cores.threads if CpuOption.FULL_CORES in options else 1
-        nodes = packer.in_order(layout.nodes)
+        step = tables.cores.threads if CpuOption.FULL_CORES in options else 1
+        nodes = packer.in_order(tables.nodes)
         free = [(node & available).bit_count() for node in nodes]
-        portions = distribute(free, count, step, layout.online.bit_count(), len(layout.nodes))
+        portions = distribute(free, count, step, tables.online.bit_count(), len(tables.nodes))
         if portions:
             left = available
             for position, portion in portions:
-                left ^= pack(layout, left & nodes[position], portion)
+                left ^= pack(tables, left & nodes[position], portion)
             return available ^ left
     packer.run(options)
     return available ^ packer.available
@@ -40,12 +40,12 @@ def _ranked(level: Level, within: int, available: int) -> list[int]:
 
 
 class _Packer:
-    def __init__(self, layout: Layout, available: int, count: int) -> None:
-        self.layout = layout
+    def __init__(self, tables: Tables, available: int, count: int) -> None:
+        self.tables = tables
         self.available = available
         self.need = count
-        self.outer, self.inner = layout.sockets, layout.nodes
-        if len(layout.sockets) >= len(layout.nodes):
+        self.outer, self.inner = tables.sockets, tables.nodes
+        if len(tables.sockets) >= len(tables.nodes):
             self.outer, self.inner = self.inner, self.outer
 
     def run(self, options: frozenset[CpuOption]) -> None:
@@ -57,7 +57,7 @@ class _Packer:
         if CpuOption.SPREAD_CORES in options:
             self._take_singly(self._across_cores())
             return
-        cores = self.layout.cores
+        cores = self.tables.cores
         if self.need >= cores.smallest:
             self._sweep(self._below(self.inner, cores))
         if self.need:
@@ -95,20 +95,20 @@ class _Packer:
 
     def _across_cores(self) -> Iterator[int]:
         """Socket by socket, the first thread of every core, then the second, and so on."""
-        for socket in self.in_order(self.layout.sockets):
+        for socket in self.in_order(self.tables.sockets):
             while socket:
-                threads = self.layout.cores.firsts(socket)
+                threads = self.tables.cores.firsts(socket)
                 yield threads
                 socket ^= threads
 
     def _align_to_l3(self) -> None:
-        layout = self.layout
-        cores, l3_size = layout.cores, layout.online.bit_count() // len(layout.l3s)
+        tables = self.tables
+        cores, l3_size = tables.cores, tables.online.bit_count() // len(tables.l3s)
         swept = False
-        for l3 in self._below(layout.nodes, layout.l3s):
+        for l3 in self._below(tables.nodes, tables.l3s):
             # Nothing else is taken until the last step, so a second sweep would find nothing.
             if self.need >= l3_size and not swept:
-                self._sweep(self._below(layout.nodes, layout.l3s))
+                self._sweep(self._below(tables.nodes, tables.l3s))
                 swept = True
             if not self.need:
                 return

@@ -8,7 +8,7 @@ from nri_plugin.placement.hints import CpuHints, Hints, ListedHints, describe
 from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.policy import Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 from nri_plugin.topology.cpuset import CpuSet
 
 _MOST_NODES_SHOWN = 8
@@ -22,7 +22,7 @@ def _too_few(count: int, available: int) -> str:
 
 
 def not_enough_cpus(count: int, available: int) -> Refusal:
-    """In a resize, `available` includes the CPUs held."""
+    """In a resize, `available` includes the CPUs owned."""
     return Refusal(Reason.NOT_ENOUGH_CPUS, _too_few(count, available), _MAKE_ROOM)
 
 
@@ -46,22 +46,22 @@ def not_enough_cores(count: int, physical: int, threads: int, available: int) ->
     return Refusal(Reason.SMT, problem, _MAKE_ROOM)
 
 
-def cores_do_not_add_up(held: int, count: int) -> Refusal:
+def cores_do_not_add_up(owned: int, count: int) -> Refusal:
     return Refusal(
         Reason.SMT,
-        f"SMT Alignment Error: requested {count} cpus, but the cores of {CpuSet(held)} differ in"
+        f"SMT Alignment Error: requested {count} cpus, but the cores of {CpuSet(owned)} differ in"
         " size, and no whole ones that include its must-keep set make that many",
         "request another number of CPUs, or recreate the pod",
     )
 
 
 def misaligned(
-    layout: Layout, policy: Policy, providers: Sequence[Hints], why: str = ""
+    tables: Tables, policy: Policy, providers: Sequence[Hints], why: str = ""
 ) -> Refusal:
     single = policy.topology is TopologyPolicy.SINGLE_NODE
     nodes = "one NUMA node" if single else "the same, fewest NUMA nodes"
     needs = why or f"needs {nodes} for everything"
-    facts = "; ".join(_facts(layout, policy, provider) for provider in providers)
+    facts = "; ".join(_facts(tables, policy, provider) for provider in providers)
     advice = f"lower the request, make room on those nodes, or {_RELAX}"
     if _devices_are_too_far_apart(providers, single):
         advice = f"no room would help with devices that lie so far apart; {_RELAX}"
@@ -78,8 +78,8 @@ def memory_misaligned(memory: MemoryHints, home: int) -> Refusal:
 
 def not_enough_memory(memory: MemoryHints) -> Refusal:
     advice = "lower the request, or remove a Guaranteed pod from this node"
-    options = [memory.layout.all_nodes]
-    if not memory.lacks(memory.layout.all_nodes):
+    options = [memory.tables.all_nodes]
+    if not memory.lacks(memory.tables.all_nodes):
         options = memory.usable()
         advice = f"a NUMA node in use can only be shared as the same set of nodes, so {advice}"
     return Refusal(Reason.NOT_ENOUGH_MEMORY, f"not enough on {_shortage(memory, options)}", advice)
@@ -102,7 +102,7 @@ def _devices_are_too_far_apart(providers: Sequence[Hints], single: bool) -> bool
     return len(places) > 1 or any(nodes.bit_count() > most for nodes in places for most in widths)
 
 
-def _facts(layout: Layout, policy: Policy, provider: Hints) -> str:
+def _facts(tables: Tables, policy: Policy, provider: Hints) -> str:
     single = policy.topology is TopologyPolicy.SINGLE_NODE
     if isinstance(provider, CpuHints):
         rooms = sorted(provider.amounts.items(), key=lambda item: -item[1])
@@ -115,11 +115,11 @@ def _facts(layout: Layout, policy: Policy, provider: Hints) -> str:
             return f"{_too_few(provider.count, available)} ({free})"
         cpus = provider.free
         width = "one node" if provider.width == 1 else f"{provider.width} nodes"
-        whole = " in whole cores" if policy.whole_cores and layout.cores.whole(cpus) == cpus else ""
+        whole = " in whole cores" if policy.whole_cores and tables.cores.whole(cpus) == cpus else ""
         return f"CPUs: requested={provider.count}, a size for {width}; available{whole}: {free}"
     liked = [nodes for nodes in provider.preferred() if not single or nodes.bit_count() == 1]
     if isinstance(provider, MemoryHints) and not liked:
-        return _shortage(provider, [provider.required] if provider.required else layout.every_node)
+        return _shortage(provider, [provider.required] if provider.required else tables.every_node)
     return f"{provider.name}: {describe(provider.preferred())}"
 
 

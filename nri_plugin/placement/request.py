@@ -33,10 +33,10 @@ class Request:
 
 @dataclass(slots=True)
 class Room:
-    """What the node has left. Nothing that the requester itself holds is in `free` or `used`."""
+    """What the node has left. Nothing that the requester itself holds is `available` or `used`."""
 
-    free: CpuSet
-    """Online, not reserved and not held. It includes the free isolated CPUs."""
+    available: CpuSet
+    """What the requester may be given, isolated CPUs included."""
     reserved: CpuSet
     isolated: CpuSet
     shared: CpuSet
@@ -51,7 +51,7 @@ class Room:
 
 
 @dataclass(slots=True)
-class Holding:
+class Owned:
     """What a container has when it is resized."""
 
     grants: tuple[CpuSet, ...]

@@ -52,7 +52,7 @@ def covering(amounts: Mapping[int, int], size: int, need: int, orders: Orders) -
     useful = {member: amount for member, amount in amounts.items() if amount >= least}
     if comb(len(useful), size) <= MOST_SETS:
         sets = zip(combinations(useful, size), combinations(useful.values(), size), strict=True)
-        return [sum(members) for members, held in sets if sum(held) >= need]
+        return [sum(members) for members, chosen_amounts in sets if sum(chosen_amounts) >= need]
     rising = sorted(useful, key=useful.__getitem__)
     tried = (sorted(useful), rising, reversed(rising), *orders(useful))
     return list({_earliest(useful, order, size, need) for order in tried})
@@ -61,18 +61,18 @@ def covering(amounts: Mapping[int, int], size: int, need: int, orders: Orders) -
 def _earliest(amounts: Mapping[int, int], order: Iterable[int], size: int, need: int) -> int:
     """The set that reaches least far into `order`, which must list every member."""
     seen: list[int] = []
-    held: list[int] = []
+    chosen_amounts: list[int] = []
     for member in order:
         if member in amounts:
             seen.append(member)
-            insort(held, amounts[member])
-            if len(seen) >= size and sum(held[-size:]) >= need:
+            insort(chosen_amounts, amounts[member])
+            if len(seen) >= size and sum(chosen_amounts[-size:]) >= need:
                 break
     chosen = 0
     while 0 < size < len(seen):
         member = seen.pop()
-        held.remove(amounts[member])
-        if sum(held[-size:]) < need:
+        chosen_amounts.remove(amounts[member])
+        if sum(chosen_amounts[-size:]) < need:
             chosen |= member
             size -= 1
             need -= amounts[member]

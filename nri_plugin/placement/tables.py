@@ -102,20 +102,20 @@ class Cores(Level):
 def _domains(machine: Machine) -> Iterator[CpuSet]:
     for l3 in machine.l3s.values():
         for node in {machine.cpus[cpu].numa for cpu in l3}:
-            yield l3 & machine.nodes[node]
+            yield l3 & machine.cpus_by_node[node]
 
 
-class Layout:
+class Tables:
     def __init__(self, machine: Machine) -> None:
         self.online = machine.online.mask
         self.slow = machine.slow.mask
         self.cores = Cores(machine)
         self.l3s = Level(machine.l3s)
-        self.nodes = Level(machine.nodes)
+        self.nodes = Level(machine.cpus_by_node)
         self.sockets = Level(machine.sockets)
         self.domains = Level(dict(enumerate(_domains(machine))))
         """The smallest level above cores: each L3, or its part in a node where that is smaller."""
-        self.node_cpus = {1 << node: cpus.mask for node, cpus in machine.nodes.items()}
+        self.node_cpus = {1 << node: cpus.mask for node, cpus in machine.cpus_by_node.items()}
         self.cpu_nodes = sum(self.node_cpus)
         self.all_nodes = self.cpu_nodes | CpuSet.of(machine.numa).mask
         self._rings = {1 << node: self._rings_of(machine, node) for node in CpuSet(self.all_nodes)}

@@ -20,7 +20,7 @@ from nri_plugin.config.userfile import is_absent
 from nri_plugin.config.values import in_file, keyed
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
-from nri_plugin.host.node_rules import survey
+from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
 from nri_plugin.setup.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.setup.discovery.files import HostFiles
@@ -78,7 +78,7 @@ class NodeFacts:
 
     @cached_property
     def rules(self) -> Rules:
-        return survey(self.config)
+        return read_rules(self.config)
 
     @cached_property
     def kubelet(self) -> Kubelet | None:

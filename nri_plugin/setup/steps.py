@@ -27,7 +27,7 @@ _JOURNAL = "see `journalctl -u nri-cpuset -n 20`"
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class SetupStep:
     summary: str
     action: Callable[[], list[str] | None]
     """Returns lines to report."""
@@ -45,7 +45,7 @@ def require_root(node: NodeFacts) -> None:
         raise UserError("this changes the node, so it needs root; try it with sudo, or --dry-run")
 
 
-def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Iterator[Step]:
+def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Iterator[SetupStep]:
     host = node.host
     if host.is_live and not host.has("/run/systemd/system"):
         raise UserError(
@@ -60,33 +60,33 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
     # A file there is someone else's, or this very installation.
     free = os.readlink(link) != script if link.is_symlink() else not link.exists()
     if free and len(installation.command) == 1:
-        yield Step(f"link {link} to {script}", partial(_link, link, script))
+        yield SetupStep(f"link {link} to {script}", partial(_link, link, script))
 
     if host.is_live:
         yield _systemctl("daemon-reload")
         yield _systemctl("enable", UNIT)
         # Always, since the code may be new. A restart moves no container.
         yield _systemctl("restart", UNIT)
-        yield Step("wait for the daemon to register", partial(_await, node.config.run_dir))
+        yield SetupStep("wait for the daemon to register", partial(_await, node.config.run_dir))
 
 
-def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[Step]:
+def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[SetupStep]:
     host = node.host
     managed = host.is_live and node.is_installed
     if managed:
         yield _systemctl("disable", "--now", UNIT)
-    yield Step("give back all cgroup settings", partial(_release, node))
+    yield SetupStep("give back all cgroup settings", partial(_release, node))
 
     link = host.path(LINK)
     if link.is_symlink() and [os.readlink(link)] == command_line(host, UNIT)[:1]:
-        yield Step(f"remove {link}", link.unlink)
+        yield SetupStep(f"remove {link}", link.unlink)
     config = node.installed_config
     for directory in _own_directories(node, [config, *installation.directories]):
-        yield Step(f"remove {directory}", partial(shutil.rmtree, directory))
+        yield SetupStep(f"remove {directory}", partial(shutil.rmtree, directory))
     if (text := host.text(host.name(config))).startswith(HEADER):
-        yield Step(f"remove {config}", partial(_remove_config, config, text))
+        yield SetupStep(f"remove {config}", partial(_remove_config, config, text))
     if node.is_installed:
-        yield Step(f"remove {host.path(UNIT_FILE)}", host.path(UNIT_FILE).unlink)
+        yield SetupStep(f"remove {host.path(UNIT_FILE)}", host.path(UNIT_FILE).unlink)
     if managed:
         yield _systemctl("daemon-reload")
 
@@ -104,7 +104,7 @@ def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
     ]
 
 
-def _write(path: Path, text: str) -> Step:
+def _write(path: Path, text: str) -> SetupStep:
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A crash must not leave half a file for the next boot.
@@ -116,7 +116,7 @@ def _write(path: Path, text: str) -> Step:
         draft.chmod(0o644)
         draft.replace(path)
 
-    return Step(f"write {path}", write, text)
+    return SetupStep(f"write {path}", write, text)
 
 
 def _link(link: Path, script: str) -> list[str]:
@@ -129,7 +129,7 @@ def _link(link: Path, script: str) -> list[str]:
     return []
 
 
-def _systemctl(*arguments: str) -> Step:
+def _systemctl(*arguments: str) -> SetupStep:
     command = ["systemctl", *arguments]
 
     def run() -> None:
@@ -137,7 +137,7 @@ def _systemctl(*arguments: str) -> Step:
         if result.returncode:
             raise UserError(f"`{' '.join(command)}` failed; {_JOURNAL}\n{result.stderr.strip()}")
 
-    return Step(f"run {' '.join(command)}", run)
+    return SetupStep(f"run {' '.join(command)}", run)
 
 
 def _await(run_dir: Path) -> list[str]:

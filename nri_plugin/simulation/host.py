@@ -33,7 +33,7 @@ class HostTree:
             self._node_dir,
             online=NodeSet.of(machine.numa),
             possible=NodeSet.of(machine.numa),
-            has_cpu=NodeSet.of(machine.nodes),
+            has_cpu=NodeSet.of(machine.cpus_by_node),
             has_memory=self.cgroups.memory_nodes,
             has_normal_memory=self.cgroups.memory_nodes,
         )
@@ -107,6 +107,6 @@ class HostTree:
                 nr_hugepages=pages,
                 free_hugepages=pages,
             )
-        for cpu in self.machine.nodes.get(node.id, ()):
+        for cpu in self.machine.cpus_by_node.get(node.id, ()):
             (self._cpu_dir / f"cpu{cpu}").mkdir(exist_ok=True)
             (self._cpu_dir / f"cpu{cpu}/node{node.id}").symlink_to(f"../../node/node{node.id}")

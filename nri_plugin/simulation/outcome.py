@@ -45,7 +45,7 @@ class ContainerResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ScenarioStep:
     action: Action
     pod: str
     containers: tuple[ContainerResult, ...]
@@ -53,14 +53,14 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ScenarioResult:
     rules: Rules
-    steps: list[Step]
+    steps: list[ScenarioStep]
     containers: list[ContainerResult]
     shared: CpuSet
 
 
-def outcome_json(name: str, outcome: Outcome) -> dict[str, Any]:
+def outcome_json(name: str, outcome: ScenarioResult) -> dict[str, Any]:
     rules = outcome.rules
 
     def container(result: ContainerResult) -> dict[str, Any]:

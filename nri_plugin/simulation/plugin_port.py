@@ -22,7 +22,7 @@ REGISTRATION_TIMEOUT_S = 5.0
 REQUEST_TIMEOUT_S = 2.0
 
 
-class Event(IntEnum):
+class NriEvent(IntEnum):
     """Named as the methods that carry them."""
 
     RunPodSandbox = 1
@@ -41,15 +41,15 @@ class Event(IntEnum):
 
 
 _ALWAYS_METHODS = {
-    Event.CreateContainer,
-    Event.UpdateContainer,
-    Event.StopContainer,
-    Event.UpdatePodSandbox,
+    NriEvent.CreateContainer,
+    NriEvent.UpdateContainer,
+    NriEvent.StopContainer,
+    NriEvent.UpdatePodSandbox,
 }
 
 
-class Notice(NamedTuple):
-    event: Event
+class Call(NamedTuple):
+    event: NriEvent
     message: nri.Event
 
 
@@ -122,9 +122,9 @@ class PluginPort:
         with self._lock:
             yield
 
-    def send(self, notice: Notice) -> bytes:
+    def send(self, call: Call) -> bytes:
         """Within a `turn`, return the reply. It is empty if the plugin is absent or too slow."""
-        event, message = notice
+        event, message = call
         if not self._link or not self._subscription >> (event - 1) & 1:
             return b""
         try:
@@ -134,7 +134,7 @@ class PluginPort:
             return b""
         return self._reply(event.name, exchange)
 
-    def _send(self, link: Link, event: Event, message: nri.Event) -> Exchange:
+    def _send(self, link: Link, event: NriEvent, message: nri.Event) -> Exchange:
         if event in _ALWAYS_METHODS:
             return link.call(event.name, message.SerializeToString())
         if self._per_event_methods:

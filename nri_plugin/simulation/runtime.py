@@ -19,7 +19,7 @@ from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation import messages
 from nri_plugin.simulation.cgroups import CgroupTree
-from nri_plugin.simulation.plugin_port import Event, Notice, PluginPort, Refused
+from nri_plugin.simulation.plugin_port import Call, NriEvent, PluginPort, Refused
 
 DEFAULT_VERSION = "2.1.9"
 
@@ -68,7 +68,7 @@ class Runtime:
         self.updates_of_others = 0
         """Updates asked for beside the request's own container. Each costs a `runc update`."""
         self._serials = itertools.count()
-        self._withheld: dict[Event, list[Notice]] = {}
+        self._withheld: dict[NriEvent, list[Call]] = {}
         self.port = PluginPort(socket, version, self)
 
     def new_id(self) -> str:
@@ -76,20 +76,20 @@ class Runtime:
         return hashlib.sha256(str(next(self._serials)).encode()).hexdigest()
 
     @contextmanager
-    def withholding(self, *events: Event) -> Iterator[list[Notice]]:
+    def withholding(self, *events: NriEvent) -> Iterator[list[Call]]:
         """Collect these events instead of sending them. `deliver` sends one late, or twice."""
-        notices: list[Notice] = []
+        calls: list[Call] = []
         before = self._withheld
-        self._withheld = before | dict.fromkeys(events, notices)
+        self._withheld = before | dict.fromkeys(events, calls)
         try:
-            yield notices
+            yield calls
         finally:
             self._withheld = before
 
-    def deliver(self, notice: Notice) -> None:
+    def deliver(self, call: Call) -> None:
         with self.port.turn(), suppress(Refused):
-            reply = self.port.send(notice)
-            if notice.event is Event.StopContainer:
+            reply = self.port.send(call)
+            if call.event is NriEvent.StopContainer:
                 self._apply_all(nri.UpdatesResponse.FromString(reply).update)
 
     def run_sandbox(self, manifest: PodManifest, uid: str, cgroup: str) -> Sandbox:
@@ -100,7 +100,7 @@ class Runtime:
             message = messages.pod_message(manifest, uid, sandbox_id, cgroup, cgroups_path, pid)
             sandbox = self.sandboxes[sandbox_id] = Sandbox(message, manifest.qos, cgroup, scope)
             try:
-                self._send(Event.RunPodSandbox, sandbox)
+                self._send(NriEvent.RunPodSandbox, sandbox)
             except Refused:
                 self._stop_sandbox(sandbox)
                 self._remove_sandbox(sandbox)
@@ -110,8 +110,8 @@ class Runtime:
     def update_sandbox(self, sandbox: Sandbox, total: nri.LinuxResources) -> None:
         if self.port.release >= (2, 3):
             with self.port.turn():
-                self._send(Event.UpdatePodSandbox, sandbox, resources=total)
-                self._notify(Event.PostUpdatePodSandbox, sandbox)
+                self._send(NriEvent.UpdatePodSandbox, sandbox, resources=total)
+                self._notify(NriEvent.PostUpdatePodSandbox, sandbox)
 
     def stop_sandbox(self, sandbox: Sandbox) -> None:
         with self.port.turn():
@@ -138,7 +138,7 @@ class Runtime:
         messages.overlay(container.spec, resources)
         with self.port.turn():
             try:
-                payload = self._send(Event.CreateContainer, sandbox, container)
+                payload = self._send(NriEvent.CreateContainer, sandbox, container)
                 reply = nri.CreateContainerResponse.FromString(payload)
                 if any(update.container_id == container_id for update in reply.update):
                     raise Refused("the plugin asked to update the container being created")
@@ -146,7 +146,7 @@ class Runtime:
             except Refused:
                 messages.drop_kubelet_annotations(message)
                 self._notify_stop(container)
-                self._notify(Event.RemoveContainer, sandbox, container)
+                self._notify(NriEvent.RemoveContainer, sandbox, container)
                 raise
             messages.overlay(container.spec, reply.adjust.linux.resources)
             mounts = {mount.destination: mount for mount in (*message.mounts, *reply.adjust.mounts)}
@@ -158,7 +158,7 @@ class Runtime:
     def finish_create(self, container: Container) -> None:
         with self.port.turn():
             container.state, container.message.state = State.CREATED, nri.CONTAINER_CREATED
-            self._notify(Event.PostCreateContainer, container.sandbox, container)
+            self._notify(NriEvent.PostCreateContainer, container.sandbox, container)
 
     def begin_start(self, container: Container) -> None:
         """Its program's first instruction comes right after this."""
@@ -167,7 +167,7 @@ class Runtime:
             self._enforce(container)
             container.state = State.STARTING
             try:
-                self._send(Event.StartContainer, container.sandbox, container)
+                self._send(NriEvent.StartContainer, container.sandbox, container)
             except Refused:
                 self._stop(container)
                 raise
@@ -175,12 +175,12 @@ class Runtime:
     def finish_start(self, container: Container) -> None:
         with self.port.turn():
             container.state, container.message.state = State.RUNNING, nri.CONTAINER_RUNNING
-            self._notify(Event.PostStartContainer, container.sandbox, container)
+            self._notify(NriEvent.PostStartContainer, container.sandbox, container)
 
     def update(self, container: Container, wanted: nri.LinuxResources, fail: bool = False) -> None:
         """Resize it. With `fail`, runc fails after the plugin has agreed, and no event says so."""
         with self.port.turn():
-            payload = self._send(Event.UpdateContainer, container.sandbox, container, wanted)
+            payload = self._send(NriEvent.UpdateContainer, container.sandbox, container, wanted)
             updates = nri.UpdatesResponse.FromString(payload).update
             self._apply_all(updates, but=container.id)
             if fail:
@@ -191,7 +191,7 @@ class Runtime:
                     messages.overlay(container.spec, update.linux.resources)
             if container.state is State.RUNNING:
                 self._enforce(container)
-            self._notify(Event.PostUpdateContainer, container.sandbox, container)
+            self._notify(NriEvent.PostUpdateContainer, container.sandbox, container)
 
     def stop(self, container: Container) -> None:
         """Its process exits, if it has not yet."""
@@ -202,7 +202,7 @@ class Runtime:
         with self.port.turn():
             self._stop(container)
             del self.containers[container.id]
-            self._notify(Event.RemoveContainer, container.sandbox, container)
+            self._notify(NriEvent.RemoveContainer, container.sandbox, container)
 
     def listing(self) -> tuple[list[nri.PodSandbox], list[nri.Container]]:
         unlisted = (State.CREATING, State.EXITED)
@@ -243,33 +243,35 @@ class Runtime:
 
     def _stop_sandbox(self, sandbox: Sandbox) -> None:
         self.cgroups.remove(sandbox.pause_cgroup)
-        self._notify(Event.StopPodSandbox, sandbox)
+        self._notify(NriEvent.StopPodSandbox, sandbox)
 
     def _remove_sandbox(self, sandbox: Sandbox) -> None:
         del self.sandboxes[sandbox.message.id]
-        self._notify(Event.RemovePodSandbox, sandbox)
+        self._notify(NriEvent.RemovePodSandbox, sandbox)
 
     def _notify_stop(self, container: Container) -> None:
         with suppress(Refused):
-            reply = self._send(Event.StopContainer, container.sandbox, container)
+            reply = self._send(NriEvent.StopContainer, container.sandbox, container)
             self._apply_all(nri.UpdatesResponse.FromString(reply).update)
 
-    def _notify(self, event: Event, sandbox: Sandbox, container: Container | None = None) -> None:
+    def _notify(
+        self, event: NriEvent, sandbox: Sandbox, container: Container | None = None
+    ) -> None:
         with suppress(Refused):
             self._send(event, sandbox, container)
 
     def _send(
         self,
-        event: Event,
+        event: NriEvent,
         sandbox: Sandbox,
         container: Container | None = None,
         resources: nri.LinuxResources | None = None,
     ) -> bytes:
         about = container.message if container else None
-        notice = Notice(
+        call = Call(
             event, nri.Event(pod=sandbox.message, container=about, linux_resources=resources)
         )
         if event in self._withheld:
-            self._withheld[event].append(notice)
+            self._withheld[event].append(call)
             return b""
-        return self.port.send(notice)
+        return self.port.send(call)

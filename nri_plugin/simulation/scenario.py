@@ -9,11 +9,17 @@ from itertools import groupby
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.config.schema import load_config
 from nri_plugin.errors import UserError
-from nri_plugin.host.node_rules import survey
+from nri_plugin.host.node_rules import read_rules
 from nri_plugin.manifests import ContainerManifest, PodManifest, Role
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
-from nri_plugin.simulation.outcome import Action, ContainerResult, Outcome, Standing, Step
+from nri_plugin.simulation.outcome import (
+    Action,
+    ContainerResult,
+    ScenarioResult,
+    ScenarioStep,
+    Standing,
+)
 from nri_plugin.simulation.pod import Pod
 from nri_plugin.topology.cpuset import CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine
@@ -27,9 +33,9 @@ def play(
     settings: Mapping[str, object],
     manifests: Sequence[PodManifest],
     extended: Resources = NOTHING,
-) -> Outcome:
+) -> ScenarioResult:
     with simulated_node(machine, {**settings, "metricsAddress": None}, start=False) as node:
-        rules = survey(replace(load_config(node.config_path), source="--config"))
+        rules = read_rules(replace(load_config(node.config_path), source="--config"))
         node.port.request_timeout = _PATIENCE_S
         node.daemon.start()
         scenario = _Scenario(node, rules, extended)
@@ -42,12 +48,12 @@ def play(
             raise UserError("\n".join(["the daemon failed during the simulation:", *said]))
         final = [each for key in scenario.wanted for each in scenario.results(key)]
         present = [each for each in final if each.standing is not Standing.FINISHED]
-        return Outcome(rules, scenario.steps, present, node.shared_cpus())
+        return ScenarioResult(rules, scenario.steps, present, node.shared_cpus())
 
 
 class _Scenario:
     def __init__(self, node: SimulatedNode, rules: Rules, extended: Resources) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[ScenarioStep] = []
         self.wanted: dict[str, PodManifest] = {}
         self._node = node
         self._pods: dict[str, Pod] = {}
@@ -123,7 +129,7 @@ class _Scenario:
         return not lacking
 
     def _record(self, action: Action, key: str) -> None:
-        self.steps.append(Step(action, key, tuple(self.results(key))))
+        self.steps.append(ScenarioStep(action, key, tuple(self.results(key))))
 
     def _result(self, manifest: PodManifest, container: ContainerManifest) -> ContainerResult:
         key, name = manifest.key, container.name

@@ -53,7 +53,7 @@ class Machine:
         self.cores = self._grouped(lambda cpu: cpu.core)
         self.l3s = self._grouped(lambda cpu: cpu.l3)
         # Only nodes that have CPUs; `numa` has them all.
-        self.nodes = self._grouped(lambda cpu: cpu.numa)
+        self.cpus_by_node = self._grouped(lambda cpu: cpu.numa)
         self.sockets = self._grouped(lambda cpu: cpu.socket)
         self.threads_per_core = max(map(len, self.cores.values()))
 
@@ -64,10 +64,10 @@ class Machine:
         return {group: CpuSet.of(members[group]) for group in sorted(members)}
 
     def nodes_of(self, cpus: CpuSet) -> NodeSet:
-        return NodeSet.of(node for node, own in self.nodes.items() if own.mask & cpus.mask)
+        return NodeSet.of(node for node, own in self.cpus_by_node.items() if own.mask & cpus.mask)
 
     def cpus_of(self, nodes: NodeSet) -> CpuSet:
-        return CpuSet.union(self.nodes.get(node, EMPTY) for node in nodes)
+        return CpuSet.union(self.cpus_by_node.get(node, EMPTY) for node in nodes)
 
 
 def default_distance(node: int, other: int) -> int:

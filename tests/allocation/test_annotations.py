@@ -1,13 +1,13 @@
 import pytest
 
-from nri_plugin.allocation.annotations import read_wishes
+from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.placement.request import Refusal
 from tests.allocation.world import M16, rules
 
 
 def read(annotations, *node_options):
     ours = {f"nri-cpuset/{key}": value for key, value in annotations.items()}
-    return read_wishes(ours, "app", rules(M16, "0", *node_options))
+    return read_pod_options(ours, "app", rules(M16, "0", *node_options))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.events import Kind
-from nri_plugin.allocation.workload import Qos, Surroundings
+from nri_plugin.allocation.workload import DeviceHints, Qos
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Refusal
 from nri_plugin.topology.machine import Machine
@@ -175,18 +175,18 @@ def test_a_late_stop_of_an_earlier_sandbox_spares_the_new_one():
 
 def test_cpus_come_to_the_devices():
     world = World(rules(M32))
-    near = Surroundings((Locality("gpu", cpus("1")),))
-    assert world.run("a", 2, surroundings=near) <= M32.nodes[1]
-    assert world.resize("a", 6) <= M32.nodes[1]
+    near = DeviceHints((Locality("gpu", cpus("1")),))
+    assert world.run("a", 2, hints=near) <= M32.cpus_by_node[1]
+    assert world.resize("a", 6) <= M32.cpus_by_node[1]
 
 
 def test_unknown_devices_are_counted_under_best_effort_and_refused_under_a_strict_policy():
-    world, silent = World(rules(M32)), Surroundings(unknown="kubelet did not answer")
-    world.run("a", 2, surroundings=silent)
+    world, silent = World(rules(M32)), DeviceHints(unknown="kubelet did not answer")
+    world.run("a", 2, hints=silent)
     assert world.kinds("a") == [Kind.HINT_MISSING, Kind.ALLOCATED]
     world.pod("b", 2, topology_policy="restricted")
     with pytest.raises(Refusal, match="kubelet did not answer"):
-        world.run("b", 2, surroundings=silent)
+        world.run("b", 2, hints=silent)
 
 
 def test_pod_scope_keeps_a_pods_containers_on_one_node():
@@ -207,19 +207,19 @@ def with_hugepages_on_node_1(**policy):
 def test_a_pods_huge_pages_are_booked_once_and_draw_all_its_containers():
     world = with_hugepages_on_node_1(static_memory=True)
     world.run("a/side", 0.5)
-    assert world.run("a", 2) <= M32.nodes[1]
+    assert world.run("a", 2) <= M32.cpus_by_node[1]
     assert [world.running[key].mems for key in ("a/side", "a/app")] == [cpus("1")] * 2
     for keep_store in (True, False):
         world.restart(keep_store)
         with pytest.raises(Refusal, match=r"hugepages-2Mi.*128Mi.*128Mi.*200Mi"):
             world.run("b", 2)
     world.delete("a")
-    assert world.run("b", 2) <= M32.nodes[1]
+    assert world.run("b", 2) <= M32.cpus_by_node[1]
 
 
 def test_without_static_memory_huge_pages_only_steer():
     world = with_hugepages_on_node_1()
-    assert world.run("a", 2) <= M32.nodes[1]
+    assert world.run("a", 2) <= M32.cpus_by_node[1]
     assert not world.running["a/app"].mems
     assert len(world.run("b", 2)) == 2
 

@@ -14,12 +14,12 @@ from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting, take_updates
 from nri_plugin.allocation.targets import Targets
 from nri_plugin.allocation.workload import (
-    NOWHERE,
+    NO_HINTS,
     ContainerSpec,
     Phase,
     PodSpec,
     Qos,
-    Sighting,
+    Seen,
     Size,
 )
 from nri_plugin.placement.resources import Resources, hugepage_name
@@ -73,7 +73,7 @@ class World:
 
     def has_exited(self, container):
         if container.id not in self.unseen:
-            container.sighting = Sighting.POPULATED
+            container.seen = Seen.POPULATED
         return container.id in self.exited
 
     def cpuset_of(self, container):
@@ -97,7 +97,7 @@ class World:
             self.enforce()
         return self.pods[name]
 
-    def run(self, key, count, memory=MI, cpuset="", surroundings=NOWHERE):
+    def run(self, key, count, memory=MI, cpuset="", hints=NO_HINTS):
         """Create and start `pod` or `pod/container`, and return its CPUs."""
         key = _full(key)
         pod_name, name = key.split("/")
@@ -110,7 +110,7 @@ class World:
         setting = Setting()
         if not self.down:
             try:
-                setting = lifecycle.create(self.books, pod, copy(spec), surroundings)
+                setting = lifecycle.create(self.books, pod, copy(spec), hints)
             finally:
                 self.enforce()
         self._restarts[key] = spec.restarts + 1

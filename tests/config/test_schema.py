@@ -16,7 +16,7 @@ from nri_plugin.topology.cpuset import EMPTY, LIMIT, CpuSet
 from tests.trees import parse_config
 
 FILE = Path("/etc/x/config.yaml")
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = (DOCS / "configuration.md").read_text()
 WHOLE_CORES = {"policy": Policy(options=frozenset({CpuOption.FULL_CORES}))}
 

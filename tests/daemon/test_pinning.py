@@ -7,7 +7,7 @@ from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
 from nri_plugin.simulation.cgroups import Driver
 from nri_plugin.simulation.kubelet import StandInKubelet
-from nri_plugin.simulation.plugin_port import Event
+from nri_plugin.simulation.plugin_port import NriEvent
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.machine import Machine
 from tests.allocation.world import M8, M16, M32, MI, cpus
@@ -84,7 +84,7 @@ def test_resizes_keep_cpus_and_the_quota_lifted(node):
 def test_the_pool_regains_cpus_only_at_the_confirmation(node):
     pod = node.run(make_pod("db", 4))
     node.run(make_pod("b", 1, Qos.BURSTABLE))
-    with node.runtime.withholding(Event.PostUpdateContainer) as late:
+    with node.runtime.withholding(NriEvent.PostUpdateContainer) as late:
         pod.resize(cpus=2)
     assert len(node.shared_cpus()) == 12
     node.runtime.deliver(*late)
@@ -127,7 +127,7 @@ def test_a_must_keep_set_survives_a_kill_straight_after_the_reply(node):
 
 
 def test_an_init_container_of_the_pods_size_whose_stop_is_late(node):
-    with node.runtime.withholding(Event.StopContainer) as late:
+    with node.runtime.withholding(NriEvent.StopContainer) as late:
         pod = node.run(make_pod("db", 4, init={"init": 4}))
     before = pod.cpus()
     node.runtime.deliver(*late)
@@ -159,7 +159,7 @@ def test_cpus_follow_kubelets_devices_and_a_hung_kubelet_stalls_nothing(make_nod
         kubelet.admit("default", "gpu", {"app": {"example.com/gpu": [1]}})
         node.daemon.start()
         wait_until(lambda: kubelet.calls)
-        assert node.run(make_pod("gpu", 2)).cpus() <= M32.nodes[1]
+        assert node.run(make_pod("gpu", 2)).cpus() <= M32.cpus_by_node[1]
 
         kubelet.responsive.clear()
         assert len(node.run(make_pod("lenient", 2)).cpus()) == 2

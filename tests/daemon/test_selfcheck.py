@@ -1,5 +1,5 @@
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.simulation.plugin_port import Event
+from nri_plugin.simulation.plugin_port import NriEvent
 from nri_plugin.simulation.pod import make_pod
 from tests.allocation.world import M16
 from tests.daemon.support import metric, wait_until
@@ -30,12 +30,12 @@ def test_something_that_keeps_undoing_a_setting_is_named_once(node):
 
 def test_unreported_creations_and_removals_are_noticed(node):
     crashed, deleted = node.run(make_pod("crashed", 2)), node.run(make_pod("deleted", 2))
-    with node.runtime.withholding(*Event):
+    with node.runtime.withholding(*NriEvent):
         crashed.stop_container()
         deleted.delete()
     wait_until(lambda: node.shared_cpus() == M16.online)
     assert node.port.sessions == 1
-    with node.runtime.withholding(*Event):
+    with node.runtime.withholding(*NriEvent):
         missed = node.run(make_pod("missed", 2))
     wait_until(lambda: node.port.sessions == 2)
     assert missed.cpus() == M16.online - node.shared_cpus()
@@ -43,7 +43,7 @@ def test_unreported_creations_and_removals_are_noticed(node):
 
 
 def test_a_sandbox_that_is_slow_to_start_causes_no_reconnection(node):
-    with node.runtime.withholding(Event.RunPodSandbox):
+    with node.runtime.withholding(NriEvent.RunPodSandbox):
         pod = node.add(make_pod("slow", 2))
     node.cgroups.write(pod.sandbox.pause_cgroup, "cpu.weight", 1)
     rounds = {0}
@@ -54,7 +54,7 @@ def test_a_sandbox_that_is_slow_to_start_causes_no_reconnection(node):
 
 
 def test_a_missed_creation_is_made_good_before_the_start(node):
-    with node.runtime.withholding(Event.CreateContainer):
+    with node.runtime.withholding(NriEvent.CreateContainer):
         pod = node.run(make_pod("db", 2))
     assert (len(pod.cpus()), pod.quota(), node.port.sessions) == (2, None, 1)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.allocation.workload import ContainerSpec, Device, PodSpec, Qos, Size, Surroundings
+from nri_plugin.allocation.workload import ContainerSpec, Device, DeviceHints, PodSpec, Qos, Size
 from nri_plugin.config.kubelet_files import DEVICE_MANAGER
 from nri_plugin.devices.assignments import CHECKPOINT
 from nri_plugin.devices.locator import Locator
@@ -235,7 +235,7 @@ def test_a_checkpointed_pod_needs_kubelets_answer(tree, find):
 
 def test_other_classes_of_pod_never_wait(kubelet, locator):
     assert locator.known(POD, APP, ()) is None
-    assert locator.known(replace(POD, qos=Qos.BURSTABLE), APP, ()) == Surroundings()
+    assert locator.known(replace(POD, qos=Qos.BURSTABLE), APP, ()) == DeviceHints()
 
 
 def test_device_nodes_need_no_kubelet(tree, locator, find):
@@ -243,7 +243,7 @@ def test_device_nodes_need_no_kubelet(tree, locator, find):
     card = Device("c", 226, 0, "/dev/card0")
     assert find(container=replace(APP, devices=(card,))) == ({"/dev/card0": "1"}, "")
     privileged = (card, Device("c", 1, 3, "/dev/null"), Device("c", 1, 11, "/dev/kmsg"))
-    assert locator.known(POD, replace(APP, devices=privileged), ()) == Surroundings()
+    assert locator.known(POD, replace(APP, devices=privileged), ()) == DeviceHints()
 
 
 def test_a_missing_interface_is_refused_until_it_exists(tree, find):
@@ -268,7 +268,7 @@ async def main():
     await asyncio.sleep(0)
     found = await locator.find(PodSpec("u", "n", "p"), ContainerSpec("i", "c", Size()), (), 9)
     await asyncio.get_running_loop().run_in_executor(None, int)
-    print(found == Surroundings(), "grpc" in sys.modules)
+    print(found == DeviceHints(), "grpc" in sys.modules)
     (config.kubelet_root / "pod-resources").mkdir(parents=True)
     (config.kubelet_root / "pod-resources/kubelet.sock").touch()
     await until(server.socket.exists)

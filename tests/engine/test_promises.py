@@ -147,7 +147,7 @@ class Node(RuleBasedStateMachine):
             assert not cpus & (books.taken - own)
             if claim and claim.pending:
                 continue
-            earns = claim and container.wishes.exclusive != "false" and spec.size.whole_cpus
+            earns = claim and container.pod_options.exclusive != "false" and spec.size.whole_cpus
             assert container.problem or len(own) == (earns or 0)
             assert cpus == (own or books.pool)
             assert not (own and world.throttled(key))

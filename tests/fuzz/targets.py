@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from google.protobuf.message import DecodeError
 
-from nri_plugin.allocation.annotations import MAX_DELAY_S, read_wishes
+from nri_plugin.allocation.annotations import MAX_DELAY_S, read_pod_options
 from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup, qos_cgroups, root_of
 from nri_plugin.allocation.workload import Phase
 from nri_plugin.errors import UserError
@@ -54,12 +54,12 @@ def quantity(data):
 def annotation(data):
     name, _, value = text(data).partition("=")
     try:
-        wishes = read_wishes({f"nri-cpuset/{name}": value}, "app", RULES)
+        pod_options = read_pod_options({f"nri-cpuset/{name}": value}, "app", RULES)
     except Refusal as refusal:
         message = str(refusal)
     else:
         message = ""
-        assert 0 <= (wishes.notice_s or 0) <= MAX_DELAY_S
+        assert 0 <= (pod_options.notice_s or 0) <= MAX_DELAY_S
     assert message.isprintable()
 
 

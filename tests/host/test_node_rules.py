@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.errors import UserError
-from nri_plugin.host.node_rules import require_cgroup_v2, survey
+from nri_plugin.host.node_rules import read_rules, require_cgroup_v2
 from nri_plugin.placement.resources import Resources
 from tests.trees import CPU, NODE, eight_cpus, parse_config, write_tree
 
@@ -49,12 +49,12 @@ def node(tmp_path):
     ],
 )
 def test_reserved_cpus(node, text, files, reserved):
-    assert str(survey(node(text, files)).reserved) == reserved
+    assert str(read_rules(node(text, files)).reserved) == reserved
 
 
 @pytest.mark.parametrize(("text", "isolated"), [("", "6-7"), ("isolatedCPUs: ''", "")])
 def test_the_config_overrides_the_kernels_isolated_cpus(node, text, isolated):
-    rules = survey(node(text, {f"{CPU}/isolated": "6-7"}))
+    rules = read_rules(node(text, {f"{CPU}/isolated": "6-7"}))
     assert str(rules.isolated) == str(rules.machine.isolated) == isolated
 
 
@@ -63,7 +63,7 @@ def test_capacity_leaves_out_huge_pages_and_reserved_memory(node):
         "reservedMemory: [{numaNode: 0, limits: {memory: 1Gi, hugepages-1Gi: 1Gi}}]",
         {f"{NODE}/node0/hugepages/hugepages-1048576kB/nr_hugepages": "2"},
     )
-    assert survey(config).capacity == {
+    assert read_rules(config).capacity == {
         0: Resources(memory=1 << 30, scalars={"hugepages-1Gi": 1 << 30}),
         1: Resources(memory=4 << 30),
     }
@@ -88,8 +88,8 @@ def test_capacity_leaves_out_huge_pages_and_reserved_memory(node):
 def test_what_stops_a_start_leaves_a_running_daemon_with_a_pool(node, text, message):
     config = node(text)
     with pytest.raises(UserError, match=message):
-        survey(config)
-    rules = survey(config, starting=False)
+        read_rules(config)
+    rules = read_rules(config, starting=False)
     pool = rules.machine.online - rules.isolated
     assert pool - rules.reserved if STRICT in text else pool
 
@@ -100,7 +100,7 @@ def test_what_stops_a_start_leaves_a_running_daemon_with_a_pool(node, text, mess
 )
 def test_kubelets_file_must_be_usable_when_it_decides(node, content, message):
     with pytest.raises(UserError, match=message):
-        survey(node("", {KUBELET: content}))
+        read_rules(node("", {KUBELET: content}))
 
 
 def test_cgroup_v1_is_refused_with_the_fix(node):
@@ -120,5 +120,5 @@ def test_cgroup_v1_is_refused_with_the_fix(node):
 )
 def test_a_setting_that_does_not_fit_names_its_file(node, tmp_path, text, kubelets, blamed):
     with pytest.raises(UserError) as caught:
-        survey(node(text, {KUBELET: kubelets}))
+        read_rules(node(text, {KUBELET: kubelets}))
     assert str(caught.value).startswith(f"{tmp_path / blamed}: ")

@@ -6,15 +6,15 @@ import pytest
 
 from nri_plugin.allocation.workload import ContainerSpec, Phase, Size
 from nri_plugin.host.cgroups import Cgroups
-from nri_plugin.host.probe import SCAN_SECONDS, HostWitness
+from nri_plugin.host.probe import SCAN_SECONDS, HostProbe
 from tests.trees import write_tree
 
 CGROUP = "sys/fs/cgroup/pod/app"
 
 
 @pytest.fixture
-def witness(tmp_path):
-    return HostWitness(Cgroups(tmp_path), tmp_path)
+def probe(tmp_path):
+    return HostProbe(Cgroups(tmp_path), tmp_path)
 
 
 @pytest.fixture
@@ -32,30 +32,30 @@ def container():
         pytest.param([None, None], False, id="nor does one that was never there"),
     ],
 )
-def test_has_exited(tmp_path, witness, container, populated, exited):
+def test_has_exited(tmp_path, probe, container, populated, exited):
     verdicts = []
     for state in populated:
         shutil.rmtree(tmp_path / CGROUP, ignore_errors=True)
         if state is not None:
             write_tree(tmp_path, {f"{CGROUP}/cgroup.events": f"populated {state}\n"})
-        verdicts.append(witness.has_exited(container))
+        verdicts.append(probe.has_exited(container))
     assert verdicts == [False, exited]
 
 
-def test_masks_come_from_sub_cgroups_too_and_threads_may_have_ended(tmp_path, witness, container):
+def test_masks_come_from_sub_cgroups_too_and_threads_may_have_ended(tmp_path, probe, container):
     files = {f"{CGROUP}/cgroup.threads": "1\n2\n3\n", f"{CGROUP}/workers/cgroup.threads": "4\n"}
     for thread, allowed in {1: "2-5", 2: "2-5", 4: "3"}.items():
         files[f"proc/{thread}/status"] = f"Name:\tapp\nCpus_allowed_list:\t{allowed}\n"
     write_tree(tmp_path, files)
-    assert list(map(str, witness.pinned_masks(container))) == ["2-5", "3"]
+    assert list(map(str, probe.pinned_masks(container))) == ["2-5", "3"]
 
 
-def test_scans_for_one_reply_share_one_time_limit(tmp_path, monkeypatch, witness, container):
+def test_scans_for_one_reply_share_one_time_limit(tmp_path, monkeypatch, probe, container):
     threads = "\n".join(map(str, range(1000)))
     write_tree(tmp_path, {f"{CGROUP}/cgroup.threads": threads})
     clock = itertools.count(step=0.001)
     monkeypatch.setattr("nri_plugin.host.probe.time", SimpleNamespace(monotonic=clock.__next__))
-    with witness.one_time_limit():
+    with probe.one_time_limit():
         for _ in range(10):
-            witness.pinned_masks(container)
+            probe.pinned_masks(container)
     assert SCAN_SECONDS / 2 < next(clock) < SCAN_SECONDS * 1.1

@@ -24,7 +24,7 @@ def test_real_machines(name, tmp_path):
     machine, expected = read_machine(tmp_path), EXPECTED[name]
     assert str(machine.online) == expected["online"]
     assert len(machine.sockets) == expected["sockets"]
-    assert len(machine.nodes) == (expected["numa_nodes_with_cpus"] or 1)
+    assert len(machine.cpus_by_node) == (expected["numa_nodes_with_cpus"] or 1)
     assert len(machine.l3s) == (expected["l3_groups"] or expected["sockets"])
     assert len(machine.cores) == expected["cores"]
     assert (str(machine.slow), str(machine.isolated)) == (
@@ -48,7 +48,7 @@ def each_cpu(name, values):
     ("files", "level", "groups"),
     [
         pytest.param({}, "cores", {0: "0", 1: "1", 2: "2", 3: "3"}, id="a CPU alone is a core"),
-        pytest.param({}, "nodes", {0: "0-3"}, id="without nodes there is one"),
+        pytest.param({}, "cpus_by_node", {0: "0-3"}, id="without nodes there is one"),
         pytest.param(
             each_cpu("topology/core_id", "0000") | each_cpu("topology/physical_package_id", "0101"),
             "cores",
@@ -85,7 +85,7 @@ def each_cpu(name, values):
         pytest.param(
             each_cpu("topology/physical_package_id", "0011")
             | {f"{NODE}/node0/cpulist": "0-1", f"{NODE}/node4/cpulist": "2"},
-            "nodes",
+            "cpus_by_node",
             {0: "0-1", 4: "2-3"},
             id="a CPU in no node joins its socket's",
         ),

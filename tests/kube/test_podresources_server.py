@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from nri_plugin.kube.podresources_client import Kubelet, KubeletError
+from nri_plugin.kube.podresources_client import KubeletError, PodResourcesClient
 from nri_plugin.kube.podresources_server import MAX_CALLS, Allocations, PodResourcesServer
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import podresources_pb2 as api
@@ -35,7 +35,7 @@ def node():
         node = SimpleNamespace(kubelet=kubelet, run=runner.run, run_dir=tree.config.run_dir)
         node.books = Allocations(CpuSet.parse("1-7"), {}, CONTAINERS)
         node.server = PodResourcesServer(tree.config, lambda: node.books)
-        node.client = Kubelet(tree.config.run_dir)
+        node.client = PodResourcesClient(tree.config.run_dir)
         node.call = lambda method, request=b"": runner.run(node.client.call(method, request, 20))
 
         async def start():

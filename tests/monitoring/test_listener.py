@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from nri_plugin.monitoring import listener
-from nri_plugin.monitoring.listener import Listener, Service
+from nri_plugin.monitoring.listener import Endpoint, Listener
 from tests.devices.device_tree import until
 
 HUGE = 1 << 24
@@ -22,7 +22,7 @@ def test_a_client_that_stalls_is_hung_up_on(monkeypatch, request_):
 
     async def stall():
         loop, listening = asyncio.get_running_loop(), socket.create_server(("127.0.0.1", 0))
-        server = Listener(listening, Service(b"\n", 100, answer))
+        server = Listener(listening, Endpoint(b"\n", 100, answer))
         serving = asyncio.create_task(server.run())
         with socket.create_connection(listening.getsockname()) as client:
             client.sendall(request_)

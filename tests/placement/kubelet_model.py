@@ -15,12 +15,14 @@ def cpu_hints(machine, free, count, by_socket):
     def holds(nodes, cpus):
         return len(machine.cpus_of(CpuSet.of(nodes)) & cpus) >= count
 
-    every = subsets(list(machine.nodes))
-    least = min((len(n) for n in every if holds(n, machine.online)), default=len(machine.nodes))
-    sockets = math.ceil(least / max(len(machine.nodes) // len(machine.sockets), 1))
+    every = subsets(list(machine.cpus_by_node))
+    least = min(
+        (len(n) for n in every if holds(n, machine.online)), default=len(machine.cpus_by_node)
+    )
+    sockets = math.ceil(least / max(len(machine.cpus_by_node) // len(machine.sockets), 1))
 
     def preferred(nodes):
-        touched = {machine.cpus[machine.nodes[node].lowest].socket for node in nodes}
+        touched = {machine.cpus[machine.cpus_by_node[node].lowest].socket for node in nodes}
         return len(nodes) == least or (by_socket and len(touched) == sockets)
 
     return [(CpuSet.of(nodes).mask, preferred(nodes)) for nodes in every if holds(nodes, free)]

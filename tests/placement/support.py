@@ -9,8 +9,8 @@ import pytest
 
 from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
-from nri_plugin.placement.request import Holding, Locality, Refusal, Request, Room
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.request import Locality, Owned, Refusal, Request, Room
+from nri_plugin.placement.tables import Tables
 from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
@@ -37,7 +37,7 @@ def vectors(name):
 
 @cache
 def bundled_layout(name):
-    return Layout(bundled(name))
+    return Tables(bundled(name))
 
 
 def vectors_by_machine(name):
@@ -145,10 +145,10 @@ def place(machine, count, rules=None, request=None, **state):
 
 
 def resize(machine, grants, count, rules=None, request=None, keep="", pinned=(), taken="", **state):
-    holding = Holding(tuple(map(cpus, grants)), cpus(keep), tuple(map(cpus, pinned)))
-    left = room(machine, CpuSet.union(holding.grants) | cpus(taken), **state)
+    grants = Owned(tuple(map(cpus, grants)), cpus(keep), tuple(map(cpus, pinned)))
+    left = room(machine, CpuSet.union(grants.grants) | cpus(taken), **state)
     wanted = Request(count, **(request or {}))
-    return placer(machine).resize(wanted, left, rules or policy(), holding)
+    return placer(machine).resize(wanted, left, rules or policy(), grants)
 
 
 def refusal(decide, *args, **kwargs):
@@ -158,7 +158,7 @@ def refusal(decide, *args, **kwargs):
 
 
 def by_node(machine, chosen):
-    return {node: len(own & chosen) for node, own in machine.nodes.items() if own & chosen}
+    return {node: len(own & chosen) for node, own in machine.cpus_by_node.items() if own & chosen}
 
 
 def spanned(groups, chosen):

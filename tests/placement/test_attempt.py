@@ -1,13 +1,13 @@
 import pytest
 
-from nri_plugin.placement.attempt import Admission
+from nri_plugin.placement.attempt import Attempt
 from nri_plugin.placement.request import Request
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 from tests.placement.support import FOUR_NODES, M8, case, cpus, near, policy, room
 
 
-def admission(machine, request, **state):
-    return Admission(Layout(machine), request, room(machine, **state), policy())
+def attempt(machine, request, **state):
+    return Attempt(Tables(machine), request, room(machine, **state), policy())
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def admission(machine, request, **state):
     ],
 )
 def test_supply(count, state, isolated, supply):
-    assert admission(M8, Request(count), **state).supply(isolated) == cpus(supply).mask
+    assert attempt(M8, Request(count), **state).supply(isolated) == cpus(supply).mask
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,4 @@ def test_supply(count, state, isolated, supply):
 )
 def test_homes(devices, homes):
     request = Request(2, localities=near(**devices))
-    assert admission(FOUR_NODES, request).homes() == [cpus(each).mask for each in homes]
+    assert attempt(FOUR_NODES, request).homes() == [cpus(each).mask for each in homes]

@@ -90,7 +90,7 @@ def test_64_nodes_give_the_fewest_and_nearest(strategy, options):
     machine = grid(sockets=8, nodes=8)
     rules = policy(*options, strategy=strategy, prefer_closest=True)
     chosen = place(machine, 40, rules, taken="0,4,8,12").cpus
-    assert (spanned(machine.nodes, chosen), spanned(machine.sockets, chosen)) == (5, 1)
+    assert (spanned(machine.cpus_by_node, chosen), spanned(machine.sockets, chosen)) == (5, 1)
 
 
 def test_why_names_the_hints_and_the_choice():

@@ -3,7 +3,7 @@
 from nri_plugin.placement.hints import ListedHints
 from nri_plugin.placement.merge import merge
 from nri_plugin.placement.packer import pack
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 from nri_plugin.topology.cpuset import CpuSet
 from tests.placement import kubelet_model
 from tests.placement.support import (
@@ -36,7 +36,7 @@ def picks(defect):
     for vector in recorded:
         machine, available = bundled(vector["machine"]), cpus(vector["available"])
         rules = kubelet(*enabled(vector["options"]))
-        chosen = CpuSet(pack(Layout(machine), available.mask, vector["count"], rules.options))
+        chosen = CpuSet(pack(Tables(machine), available.mask, vector["count"], rules.options))
         assert len(chosen) == vector["count"]
         assert chosen <= available
         yield machine, available, rules, chosen
@@ -66,14 +66,14 @@ def test_an_l3_as_large_as_its_node_is_still_an_l3():
 
 
 def test_no_node_is_lost_from_a_long_combination():
-    small = [each for each in picks("lost-combination") if len(each[0].nodes) <= 8]
+    small = [each for each in picks("lost-combination") if len(each[0].cpus_by_node) <= 8]
     assert small
     for machine, available, rules, chosen in small:
         free = by_node(machine, available)
         step = machine.threads_per_core if FULL in rules.options else 1
-        size = len(machine.online) // len(machine.nodes)
+        size = len(machine.online) // len(machine.cpus_by_node)
         left = kubelet_model.even_split(list(free.values()), len(chosen), step, size)
-        ours = [len(machine.nodes[node] & available - chosen) for node in free]
+        ours = [len(machine.cpus_by_node[node] & available - chosen) for node in free]
         assert sorted(ours) == sorted(left)
 
 
@@ -93,4 +93,4 @@ def test_the_last_shared_cpu_is_not_taken():
 def test_distances_are_looked_up_by_node_id():
     hints = ListedHints("cpu", [cpus("0").mask, cpus("8").mask], [cpus("0,8").mask])
     rules = kubelet(topology="best-effort", prefer_closest=True)
-    assert merge(Layout(bundled("power9-smt4-160")), [hints], rules).masks == hints.liked
+    assert merge(Tables(bundled("power9-smt4-160")), [hints], rules).masks == hints.liked

@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.placement.hints import CpuHints, describe
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 from tests.placement.support import FOUR_NODES, case, cpus
 
 
@@ -20,7 +20,7 @@ def masks(text):
     ],
 )
 def test_preferred_nodes(free, count, by_socket, preferred):
-    hints = CpuHints(Layout(FOUR_NODES), cpus(free).mask, count, by_socket)
+    hints = CpuHints(Tables(FOUR_NODES), cpus(free).mask, count, by_socket)
     assert sorted(hints.preferred()) == masks(preferred)
 
 

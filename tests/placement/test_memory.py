@@ -70,7 +70,7 @@ def test_as_kubelet_the_lowest_compromise_stands_if_its_memory_can_be_widened():
     capacity = memory(8, 8) | {2: Resources(0, 8 * GI, {PAGES: GI})}
     request = {"memory": GI, "hugepages": {PAGES: GI}}
     placement = place(machine, 8, rules, request, taken="0,8", capacity=capacity)
-    assert (placement.mems, len(placement.cpus & machine.nodes[0])) == (cpus("0,2"), 7)
+    assert (placement.mems, len(placement.cpus & machine.cpus_by_node[0])) == (cpus("0,2"), 7)
 
 
 def test_without_static_memory_nothing_is_refused_for_it():

@@ -7,7 +7,7 @@ from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.merge import merge
 from nri_plugin.placement.request import Request, Room
 from nri_plugin.placement.resources import Resources
-from nri_plugin.placement.tables import Layout
+from nri_plugin.placement.tables import Tables
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from tests.placement import kubelet_model
 from tests.placement.support import SEEDS, grid, policy, random_machine, some
@@ -25,8 +25,8 @@ def test_cpu_and_memory_hints_merge_as_a_walk_over_all_subsets_does(seed):
         count = chance.randint(1, len(free) // chance.choice([1, 3]) + 1)
         by_socket, closest = chance.random() < 0.4, chance.random() < 0.5
         rules = policy(strategy="kubelet", prefer_closest=closest, static_memory=True)
-        layout = Layout(machine)
-        ours = [CpuHints(layout, free.mask, count, by_socket)]
+        tables = Tables(machine)
+        ours = [CpuHints(tables, free.mask, count, by_socket)]
         theirs = [kubelet_model.cpu_hints(machine, free, count, by_socket)]
         if with_memory:
             group = some(chance, machine.numa, 0.3)
@@ -38,8 +38,8 @@ def test_cpu_and_memory_hints_merge_as_a_walk_over_all_subsets_does(seed):
             request = Request(count, chance.randint(1, 25))
             left = Room(free, EMPTY, EMPTY, EMPTY, *books, groups)
             if hints := kubelet_model.memory_hints(capacity, used, groups, request.memory):
-                ours.append(MemoryHints(layout, request, left, rules))
+                ours.append(MemoryHints(tables, request, left, rules))
                 theirs.append(hints)
-        merged = merge(layout, ours, rules)
+        merged = merge(tables, ours, rules)
         expected = kubelet_model.best_hint(machine, theirs, closest)
         assert (min(merged.masks), merged.preferred) == expected

@@ -8,7 +8,7 @@ import pytest
 from nri_plugin.placement.conflicts import conflict
 from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Strategy, TopologyPolicy
-from nri_plugin.placement.request import Holding, Locality, Reason, Refusal, Request, Room
+from nri_plugin.placement.request import Locality, Owned, Reason, Refusal, Request, Room
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from tests.placement.support import SEEDS, policy, random_machine, some
@@ -71,10 +71,10 @@ class Node:
             tuple(Locality("device", nodes) for nodes in devices),
         )
 
-    def check(self, request, left, placement, held=EMPTY):
+    def check(self, request, left, placement, owned=EMPTY):
         machine, rules, cpus = self.machine, self.rules, placement.cpus
         assert len(cpus) == request.cpus
-        assert cpus <= left.free | held
+        assert cpus <= left.available | owned
         assert not left.shared or left.shared - cpus
         assert cpus <= self.isolated or not cpus & self.isolated
         assert CpuOption.PREFER_ISOLATED in rules.options or not cpus & self.isolated
@@ -97,12 +97,12 @@ class Node:
         else:
             assert (placement.mems, booked.memory) == (EMPTY, 0)
 
-    def check_refusal(self, request, left, refusal, held=EMPTY):
+    def check_refusal(self, request, left, refusal, owned=EMPTY):
         rules = self.rules
         assert refusal.advice
         if refusal.reason is Reason.NOT_ENOUGH_CPUS:
-            kind = self.isolated if held & self.isolated else self.machine.online - self.isolated
-            assert request.cpus >= len((left.free | held) & kind)
+            kind = self.isolated if owned & self.isolated else self.machine.online - self.isolated
+            assert request.cpus >= len((left.available | owned) & kind)
         else:
             assert {
                 Reason.TOPOLOGY: rules.topology.strict,
@@ -127,7 +127,7 @@ class Node:
         request, left = replace(self.request(), mems=before.mems), self.room(before.cpus)
         pinned = tuple(some(self.chance, before.cpus, 0.3) for _ in range(self.chance.randrange(3)))
         try:
-            after = self.placer.resize(request, left, self.rules, Holding(grants, pinned=pinned))
+            after = self.placer.resize(request, left, self.rules, Owned(grants, pinned=pinned))
         except Refusal as refusal:
             self.check_refusal(request, left, refusal, before.cpus)
             self.running.append((before, grants))

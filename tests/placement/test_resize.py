@@ -27,7 +27,7 @@ GROWN = ["1,5", "2-3,6-7"]
 
 
 @pytest.mark.parametrize(
-    ("machine", "held", "taken", "count", "added"),
+    ("machine", "owned", "taken", "count", "added"),
     [
         case("the same size changes nothing", TWO_NODES, "0,5", "", 2, ""),
         case("the rest of its cores first", M8, "1-2", "0", 4, "5-6"),
@@ -39,9 +39,9 @@ GROWN = ["1,5", "2-3,6-7"]
         case("a CPU gone offline is replaced", M8, "1,99", "", 2, "5"),
     ],
 )
-def test_growth_takes_the_nearest(machine, held, taken, count, added):
-    grown = resize(machine, [held], count, taken=taken).cpus
-    assert grown == cpus(held) & machine.online | cpus(added)
+def test_growth_takes_the_nearest(machine, owned, taken, count, added):
+    grown = resize(machine, [owned], count, taken=taken).cpus
+    assert grown == cpus(owned) & machine.online | cpus(added)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_within_one_grant_the_best_aligned_part_stays():
 
 
 @pytest.mark.parametrize(
-    ("option", "machine", "held", "count", "wishes", "result"),
+    ("option", "machine", "owned", "count", "wishes", "result"),
     [
         case("whole cores grow whole", FULL, M8, "1,5", 4, {"taken": "0"}, "1-2,5-6"),
         case("whole cores shrink whole", FULL, M8, "0-7", 2, {"pinned": ["7"]}, "3,7"),
@@ -87,13 +87,13 @@ def test_within_one_grant_the_best_aligned_part_stays():
         case("ordinary stay ordinary", ISOLATED, M8, "3", 2, {"isolated": "4-7"}, "0,3"),
     ],
 )
-def test_options_hold(option, machine, held, count, wishes, result):
-    assert resize(machine, [held], count, policy(option), **wishes).cpus == cpus(result)
+def test_options_hold(option, machine, owned, count, wishes, result):
+    assert resize(machine, [owned], count, policy(option), **wishes).cpus == cpus(result)
 
 
-@pytest.mark.parametrize(("held", "count"), [("0-1,8-9", 12), ("0-15", 10)])
-def test_a_spread_over_nodes_stays_even(held, count):
-    result = resize(TWO_NODES, [held], count, policy(SPREAD_NUMA)).cpus
+@pytest.mark.parametrize(("owned", "count"), [("0-1,8-9", 12), ("0-15", 10)])
+def test_a_spread_over_nodes_stays_even(owned, count):
+    result = resize(TWO_NODES, [owned], count, policy(SPREAD_NUMA)).cpus
     assert by_node(TWO_NODES, result) == {0: count // 2, 1: count // 2}
 
 

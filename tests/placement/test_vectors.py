@@ -43,7 +43,7 @@ def test_merges_equal_kubelets(group):
 
 def replay(trace):
     """Each step that adds a pod, with our answer: CPUs or a Refusal."""
-    config, machine, held = trace["config"], bundled(trace["machine"]), {}
+    config, machine, owned = trace["config"], bundled(trace["machine"]), {}
     options = enabled(config["cpuManagerPolicyOptions"])
     rules = policy(
         *options,
@@ -58,15 +58,15 @@ def replay(trace):
     }
     for step in trace["steps"]:
         if "remove" in step:
-            del held[step["remove"]]
+            del owned[step["remove"]]
             continue
         try:
-            taken = CpuSet.union(held.values())
-            held[step["add"]] = place(machine, step["cpus"], rules, taken=taken, **state).cpus
+            taken = CpuSet.union(owned.values())
+            owned[step["add"]] = place(machine, step["cpus"], rules, taken=taken, **state).cpus
         except Refusal as refusal:
             yield step, refusal
         else:
-            yield step, held[step["add"]]
+            yield step, owned[step["add"]]
 
 
 @pytest.mark.parametrize("trace", vectors("traces"), ids=lambda trace: trace["machine"])

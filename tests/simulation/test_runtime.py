@@ -10,7 +10,7 @@ from nri_plugin.manifests import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import ttrpc_pb2 as ttrpc
-from nri_plugin.simulation.plugin_port import Event
+from nri_plugin.simulation.plugin_port import NriEvent
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.topology.cpuset import CpuSet
@@ -189,10 +189,10 @@ def test_synchronize_comes_in_parts_and_its_updates_apply(node, connect):
 def test_events_can_be_dropped_delayed_and_repeated(node, connect):
     pod = node.run(make_pod("a"))
     plugin = connect(node.port, events=0x208)
-    with node.runtime.withholding(Event.StopContainer) as held:
+    with node.runtime.withholding(NriEvent.StopContainer) as held:
         pod.restart()
-    for notice in held * 2:
-        node.runtime.deliver(notice)
+    for call in held * 2:
+        node.runtime.deliver(call)
     assert methods(plugin) == ["CreateContainer", "StopContainer", "StopContainer"]
 
 

@@ -19,6 +19,6 @@ def test_each_level_groups_the_online_cpus_by_ascending_id():
 
 
 def test_a_node_without_cpus_is_known_but_gives_none():
-    assert (list(UNEVEN.numa), list(UNEVEN.nodes)) == ([0, 3, 8], [0, 8])
+    assert (list(UNEVEN.numa), list(UNEVEN.cpus_by_node)) == ([0, 3, 8], [0, 8])
     assert UNEVEN.cpus_of(cpus("3,8")) == cpus("9")
     assert UNEVEN.nodes_of(cpus("4-99")) == cpus("0,8")

@@ -75,7 +75,7 @@ def _rows(machine: Machine, symbols: Mapping[int, Text], width: int) -> Iterator
     columns = [
         max(len(heading), len(str(max(level))))
         for heading, level in zip(
-            _HEADINGS, (machine.sockets, machine.nodes, machine.l3s), strict=True
+            _HEADINGS, (machine.sockets, machine.cpus_by_node, machine.l3s), strict=True
         )
     ]
 

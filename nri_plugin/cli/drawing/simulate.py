@@ -11,7 +11,13 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.cli.drawing import columns, plain_console
 from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
 from nri_plugin.placement.alignment import alignment
-from nri_plugin.simulation.outcome import Action, ContainerResult, Outcome, Standing, Step
+from nri_plugin.simulation.outcome import (
+    Action,
+    ContainerResult,
+    ScenarioResult,
+    ScenarioStep,
+    Standing,
+)
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
 from nri_plugin.wording import cpu_request, printable
@@ -20,7 +26,7 @@ _SPAN_HEADINGS = {"numa_node": "Nodes", "l3": "L3s", "core": "Cores"}
 _RESULT_WIDTH = 56
 
 
-def draw(name: str, outcomes: Sequence[Outcome]) -> None:
+def draw(name: str, outcomes: Sequence[ScenarioResult]) -> None:
     """One outcome is shown with its steps, and several side by side."""
     console = plain_console()
     for outcome in outcomes:
@@ -49,7 +55,7 @@ def _short(name: str) -> str:
     return printable(name.removeprefix("default/"))
 
 
-def _steps(steps: Sequence[Step]) -> Iterator[tuple[str, str, str]]:
+def _steps(steps: Sequence[ScenarioStep]) -> Iterator[tuple[str, str, str]]:
     for step in steps:
         if step.action is Action.DELETE:
             freed = CpuSet.union(each.cpus for each in _exclusive(step.containers))
@@ -77,7 +83,7 @@ def _brief(result: ContainerResult) -> str:
     return f"{where}, not resized ({result.problem})" if result.cpus and result.problem else where
 
 
-def _map(outcome: Outcome, width: int) -> Text:
+def _map(outcome: ScenarioResult, width: int) -> Text:
     rules, holders = outcome.rules, _exclusive(outcome.containers)
     used = CpuSet.union([outcome.shared, rules.reserved, *(each.cpus for each in holders)])
     return cpu_map(
@@ -90,7 +96,7 @@ def _map(outcome: Outcome, width: int) -> Text:
     )
 
 
-def _containers(outcome: Outcome) -> Text:
+def _containers(outcome: ScenarioResult) -> Text:
     rows: list[Sequence[str | Text]] = []
     symbols = map(holder_symbol, range(len(outcome.containers)))
     for each in outcome.containers:
@@ -104,7 +110,7 @@ def _containers(outcome: Outcome) -> Text:
     return columns(("", "Container", "Size", "CPUs", *_SPAN_HEADINGS.values()), rows)
 
 
-def _comparison(outcomes: Sequence[Outcome]) -> Text:
+def _comparison(outcomes: Sequence[ScenarioResult]) -> Text:
     rows = []
     for outcome in outcomes:
         holders = _exclusive(outcome.containers)

@@ -21,7 +21,7 @@ _DIRECTORIES = (
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class UnitSetting:
     value: str
     file: str
 
@@ -45,13 +45,13 @@ def _with_drop_ins(host: HostFiles, name: str) -> list[str]:
     return [*list(filter(host.has, paths))[:1], *(drop_ins[key] for key in sorted(drop_ins))]
 
 
-def settings_of(host: HostFiles, files: Iterable[str], key: str) -> list[Setting]:
+def settings_of(host: HostFiles, files: Iterable[str], key: str) -> list[UnitSetting]:
     """The values of a key that may repeat. An empty one forgets those before it."""
-    found: list[Setting] = []
+    found: list[UnitSetting] = []
     for file in files:
         for name, value in _assignments(host.text(file)):
             if name == key:
-                found = [*found, Setting(value, file)] if value else []
+                found = [*found, UnitSetting(value, file)] if value else []
     return found
 
 
@@ -74,7 +74,7 @@ def command_line(host: HostFiles, unit: str) -> list[str]:
         for word in _words(setting):
             # `$NAME` is split into words; `${NAME}` is not.
             if match := re.fullmatch(r"\$(\w+)", word):
-                command += _words(Setting(value_of(match), setting.file))
+                command += _words(UnitSetting(value_of(match), setting.file))
             else:
                 command.append(re.sub(r"\$\{(\w+)\}", value_of, word).replace("%%", "%"))
     return command
@@ -87,7 +87,7 @@ def _assignments(text: str) -> list[tuple[str, str]]:
     return [(name.strip(), value.strip()) for name, equals, value in parts if equals]
 
 
-def _words(setting: Setting) -> list[str]:
+def _words(setting: UnitSetting) -> list[str]:
     try:
         return shlex.split(setting.value)
     except ValueError as error:
