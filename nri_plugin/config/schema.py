@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nri_plugin.config import values
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.userfile import is_absent, read_bounded
 from nri_plugin.config.yamlfile import OnRepeat, read_mapping
 from nri_plugin.placement.policy import Policy, Scope, Strategy, TopologyPolicy
@@ -49,6 +50,10 @@ class Config:
     metrics_address: tuple[str, int] | None = ("127.0.0.1", 9437)
     source: str = field(default="the config", compare=False)
     """What errors call it."""
+
+    @property
+    def host(self) -> HostPaths:
+        return HostPaths(self.host_root)
 
 
 def on_host(host_root: Path, path: Path | str) -> Path:
