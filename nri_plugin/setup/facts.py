@@ -20,13 +20,13 @@ from nri_plugin.config.userfile import is_absent
 from nri_plugin.config.values import in_file, keyed
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
+from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
+from nri_plugin.host.discovery.files import HostFiles
+from nri_plugin.host.discovery.kubelet import Kubelet, find_kubelet, find_rancher_dir
+from nri_plugin.host.discovery.programs import Version, flag_value
+from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
-from nri_plugin.setup.discovery.containerd import Containerd, containerd_version, find_containerd
-from nri_plugin.setup.discovery.files import HostFiles
-from nri_plugin.setup.discovery.kubelet import Kubelet, find_kubelet, find_rancher_dir
-from nri_plugin.setup.discovery.programs import Version, flag_value
-from nri_plugin.setup.discovery.systemd import command_line
 from nri_plugin.setup.first_config import carried_over
 
 UNIT = "nri-cpuset.service"

@@ -9,7 +9,7 @@ import yaml
 
 from nri_plugin.config.kubelet_files import kubelet_reservation
 from nri_plugin.config.values import pairs
-from nri_plugin.setup.discovery.kubelet import Kubelet
+from nri_plugin.host.discovery.kubelet import Kubelet
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
 """`uninstall` knows our file by this line, whichever version wrote it, so it must not change."""

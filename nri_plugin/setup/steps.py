@@ -16,7 +16,7 @@ from nri_plugin.config.schema import DEFAULT_PATH
 from nri_plugin.control.client import ask
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
-from nri_plugin.setup.discovery.systemd import command_line
+from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
 from nri_plugin.setup.first_config import HEADER, config_text
 from nri_plugin.setup.service_unit import Installation

@@ -4,8 +4,8 @@ import pytest
 
 from nri_plugin.cli import uninstall
 from nri_plugin.errors import UserError
+from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.setup import steps
-from nri_plugin.setup.discovery.files import HostFiles
 from nri_plugin.setup.service_unit import template
 from tests.setup.support import CONFIG, KUBELET, LINK, SCRIPT, UNIT
 

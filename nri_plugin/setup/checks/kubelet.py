@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 
 from nri_plugin.config.kubelet_files import DEVICE_MANAGER, kubelet_is_static, kubelet_reservation
+from nri_plugin.host.discovery.kubelet import FLAG_OF, Kubelet
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.checks.runtime import edit_containerd
-from nri_plugin.setup.discovery.kubelet import FLAG_OF, Kubelet
 from nri_plugin.setup.facts import NodeFacts
 
 _NOT_FOUND = warn(

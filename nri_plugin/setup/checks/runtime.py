@@ -9,11 +9,11 @@ from pathlib import Path
 
 from nri_plugin.config.schema import Config
 from nri_plugin.errors import UserError
+from nri_plugin.host.discovery.containerd import NRI_PLUGIN, UNIT, rancher_programs
+from nri_plugin.host.discovery.nested import table
+from nri_plugin.host.discovery.programs import Version, version_in, version_of
+from nri_plugin.host.discovery.systemd import manager_files, settings_of, unit_files
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
-from nri_plugin.setup.discovery.containerd import NRI_PLUGIN, UNIT, rancher_programs
-from nri_plugin.setup.discovery.nested import table
-from nri_plugin.setup.discovery.programs import Version, version_in, version_of
-from nri_plugin.setup.discovery.systemd import manager_files, settings_of, unit_files
 from nri_plugin.setup.facts import NodeFacts
 from nri_plugin.topology.cpuset import CpuSet
 

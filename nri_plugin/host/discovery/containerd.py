@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.discovery.files import HostFiles
-from nri_plugin.setup.discovery.nested import merged, table
-from nri_plugin.setup.discovery.programs import (
+from nri_plugin.host.discovery.files import HostFiles
+from nri_plugin.host.discovery.nested import merged, table
+from nri_plugin.host.discovery.programs import (
     Process,
     Version,
     find_process,
     flag_value,
     version_of,
 )
-from nri_plugin.setup.discovery.systemd import command_line
+from nri_plugin.host.discovery.systemd import command_line
 
 NRI_PLUGIN = "io.containerd.nri.v1.nri"
 UNIT = "containerd.service"

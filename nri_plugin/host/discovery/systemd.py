@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.discovery.files import HostFiles
+from nri_plugin.host.discovery.files import HostFiles
 
 _DIRECTORIES = (
     "/etc/systemd",

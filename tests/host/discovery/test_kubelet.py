@@ -1,7 +1,7 @@
 import pytest
 
-from nri_plugin.setup.discovery.files import HostFiles
-from nri_plugin.setup.discovery.kubelet import find_kubelet
+from nri_plugin.host.discovery.files import HostFiles
+from nri_plugin.host.discovery.kubelet import find_kubelet
 from tests.trees import write_tree
 
 DEFAULT = "/var/lib/kubelet/config.yaml"

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.kernelfile import names_in, read_text
-from nri_plugin.setup.discovery.files import HostFiles
 
 Version = tuple[int, ...]
 

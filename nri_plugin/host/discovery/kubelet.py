@@ -10,10 +10,10 @@ from typing import Any
 from nri_plugin.config.kubelet_files import read_kubelet_config
 from nri_plugin.config.schema import read_settings
 from nri_plugin.config.values import pairs
-from nri_plugin.setup.discovery.files import HostFiles
-from nri_plugin.setup.discovery.nested import merged
-from nri_plugin.setup.discovery.programs import find_process, flag_value, flag_values
-from nri_plugin.setup.discovery.systemd import command_line, unit_files
+from nri_plugin.host.discovery.files import HostFiles
+from nri_plugin.host.discovery.nested import merged
+from nri_plugin.host.discovery.programs import find_process, flag_value, flag_values
+from nri_plugin.host.discovery.systemd import command_line, unit_files
 
 _RANCHER_UNITS = {
     "k3s.service": "k3s",
