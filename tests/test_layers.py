@@ -10,15 +10,15 @@ HARMLESS = set(
     "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fractions "
     "functools heapq itertools math msgspec operator re struct types typing".split()
 )
-LAYERS = ["errors", "topology", "placement", "allocation"]
-PURE = [SOURCE / "errors.py", SOURCE / "nri/framing.py"]
+LAYERS = ["errors", "parsing", "topology", "placement", "allocation"]
+PURE = [SOURCE / "errors.py", SOURCE / "parsing.py", SOURCE / "nri/framing.py"]
 PURE += [path for layer in LAYERS for path in sorted((SOURCE / layer).glob("*.py"))]
 
 
 @pytest.mark.parametrize("path", PURE, ids=lambda path: str(path.relative_to(SOURCE)))
 def test_it_imports_only_pure_modules_from_its_own_layer_or_below(path):
     layer = path.parent.name
-    below = LAYERS[: LAYERS.index(layer) + 1] if layer in LAYERS else []
+    below = LAYERS[: LAYERS.index(layer) + 1] if layer in LAYERS else ["errors"]
     for node in ast.walk(ast.parse(path.read_text())):
         assert not (isinstance(node, ast.Name) and node.id in ("open", "print", "__import__"))
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

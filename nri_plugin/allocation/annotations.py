@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TypeVar
 
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.errors import suggest
+from nri_plugin.parsing import parse_boolean, parse_choice, parse_duration
 from nri_plugin.placement.conflicts import conflict
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
@@ -21,10 +20,6 @@ MAX_NEAR = 16
 
 PROTECTIVE = frozenset({CpuOption.FULL_CORES, CpuOption.STRICT_RESERVATION})
 """Node options that shield other containers, so no pod may switch them off."""
-
-_NUMBER = r"([0-9]+(?:\.[0-9]+)?)"
-_DURATION = re.compile(f"(?:{_NUMBER}m(?!s))?(?:{_NUMBER}(?:s|$))?(?:{_NUMBER}ms)?")
-_Choice = TypeVar("_Choice", bound=StrEnum)
 
 
 class Exclusive(StrEnum):
@@ -94,21 +89,14 @@ def _items(value: str) -> list[str]:
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
-def _choice(choices: type[_Choice], value: str) -> _Choice:
-    word = value.strip().lower()
-    names = [choice.value for choice in choices]
-    if word not in names:
-        raise ValueError(f"{value[:64]!r} is not a valid value{suggest(word, names)}")
-    return choices(word)
-
-
 def _exclusive(pod_options: PodOptions, value: str) -> PodOptions:
-    return replace(pod_options, exclusive=_choice(Exclusive, value))
+    return replace(pod_options, exclusive=parse_choice(value, Exclusive))
 
 
 def _topology_policy(pod_options: PodOptions, value: str) -> PodOptions:
     return replace(
-        pod_options, policy=replace(pod_options.policy, topology=_choice(TopologyPolicy, value))
+        pod_options,
+        policy=replace(pod_options.policy, topology=parse_choice(value, TopologyPolicy)),
     )
 
 
@@ -117,16 +105,13 @@ def _cpu_options(pod_options: PodOptions, value: str) -> PodOptions:
     options = set(imposed)
     for item in _items(value):
         name, _, switch = item.partition("=")
-        option = _choice(CpuOption, name)
-        match switch.strip().lower():
-            case "" | "true":
-                options.add(option)
-            case "false" if option in imposed:
-                raise ValueError(f"this node's {option} protects other pods and stays on")
-            case "false":
-                options.discard(option)
-            case other:
-                raise ValueError(f"{option} is true or false, not {other[:64]!r}")
+        option = parse_choice(name, CpuOption, "option")
+        if parse_boolean(switch.strip() or "true"):
+            options.add(option)
+        elif option in imposed:
+            raise ValueError(f"this node's {option} protects other pods and stays on")
+        else:
+            options.discard(option)
     if CpuOption.STRICT_RESERVATION in options - imposed:
         raise ValueError(f"{CpuOption.STRICT_RESERVATION} can be set only for the whole node")
     return replace(pod_options, policy=replace(pod_options.policy, options=frozenset(options)))
@@ -141,14 +126,9 @@ def _near(pod_options: PodOptions, value: str) -> PodOptions:
 
 
 def _scale_down_delay(pod_options: PodOptions, value: str) -> PodOptions:
-    text = value.lower().replace(" ", "")
-    match = _DURATION.fullmatch(text) if 0 < len(text) <= 32 else None
-    if not match:
-        raise ValueError(f"{value[:64]!r} is not a duration such as 5s")
-    minutes, seconds, milliseconds = (float(part or 0) for part in match.groups())
-    delay = minutes * 60 + seconds + milliseconds / 1000
+    delay = parse_duration(value, "5s", bare_seconds=True)
     if delay > MAX_DELAY_S:
-        raise ValueError(f"{text} is longer than the limit of {MAX_DELAY_S}s")
+        raise ValueError(f"{value[:64]!r} is longer than the limit of {MAX_DELAY_S}s")
     return replace(pod_options, notice_s=delay)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 import time
 from functools import partial
@@ -16,25 +15,24 @@ from nri_plugin.cli.asking import Answer, find_run_dir, polled
 from nri_plugin.cli.options import config_option, echo_json, json_option
 from nri_plugin.control.client import MAX_EVENTS, ask
 from nri_plugin.errors import UserError
+from nri_plugin.parsing import parse_duration
 from nri_plugin.placement.request import Reason
 from nri_plugin.wording import event_line
 
 _POLL_S = 0.25
-_AGE = re.compile("".join(rf"(?:([0-9]{{1,9}}){unit})?" for unit in "dhms"))
 
 
 def _start_time(context: click.Context, parameter: click.Parameter, age: str | None) -> float:
     if age is None:
         return 0
-    match = _AGE.fullmatch(age.lower().replace(" ", ""))
-    if not (match and match[0]):
-        raise click.BadParameter(f"{age[:40]!r} is not a duration such as 90s, 10m or 1h30m")
-    days, hours, minutes, seconds = map(int, match.groups(default="0"))
-    return time.time() - ((days * 24 + hours) * 60 + minutes) * 60 - seconds
+    try:
+        return time.time() - parse_duration(age, "90s, 10m or 1h30m")
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 def _latest(run_dir: Path, query: Answer, limit: int) -> Answer:
-    """Page by page, backwards."""
+    """Fetch the latest `limit` events, a page at a time from the newest back."""
     answer = page = ask(run_dir, "events", query=query | {"limit": min(limit, MAX_EVENTS)})
     while len(page["events"]) == MAX_EVENTS and (missing := limit - len(answer["events"])):
         window = {"limit": min(missing, MAX_EVENTS), "older_than": page["events"][0]["id"]}

@@ -11,7 +11,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-from nri_plugin.errors import UserError, suggest
+from nri_plugin.errors import UserError
+from nri_plugin.parsing import parse_boolean, parse_choice
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.placement.quantity import parse_quantity
 from nri_plugin.placement.resources import HUGEPAGES, MEMORY, Booking, Resources, hugepage_name
@@ -22,9 +23,6 @@ _E = TypeVar("_E", bound=StrEnum)
 
 CLOSEST = "prefer-closest-numa-nodes"
 NODE_LIMIT = "max-allowable-numa-nodes"
-_BOOLEANS = dict.fromkeys(("true", "t", "1", "yes", "on"), True) | dict.fromkeys(
-    ("false", "f", "0", "no", "off"), False
-)
 
 
 @contextmanager
@@ -56,21 +54,18 @@ def text(value: object) -> str:
 
 
 def one_of(value: object, names: Iterable[str], what: str = "value") -> str:
-    """The name that `value` spells, in any letter case."""
-    word, by_folded = text(value), {name.casefold(): str(name) for name in names}
-    if word.casefold() not in by_folded:
-        raise ValueError(f"unknown {what} {word[:80]!r}{suggest(word, by_folded.values())}")
-    return by_folded[word.casefold()]
+    """Return the name that `value` spells, in any letter case."""
+    return str(parse_choice(text(value), names, what))
 
 
 def member(enum: type[_E]) -> Callable[[object], _E]:
-    return lambda value: enum(one_of(value, enum))
+    return lambda value: parse_choice(text(value), enum)
 
 
 def keyed(
     pairs: Iterable[tuple[object, _T]], names: Iterable[str], what: str = "key"
 ) -> dict[str, _T]:
-    """The pairs, under the proper spelling of their keys."""
+    """Return the pairs as a map, with each key in its proper spelling."""
     result: dict[str, _T] = {}
     for key, value in pairs:
         name = one_of(key, names, what)
@@ -81,10 +76,7 @@ def keyed(
 
 
 def boolean(value: object) -> bool:
-    word = text(value)
-    if word.casefold() not in _BOOLEANS:
-        raise ValueError(f"expected true or false, not {word[:80]!r}")
-    return _BOOLEANS[word.casefold()]
+    return parse_boolean(text(value))
 
 
 def whole_number(value: object) -> int:
@@ -113,7 +105,7 @@ def amount(value: object) -> Fraction:
 
 
 def hugepages(name: str) -> str:
-    """The usual spelling of a resource such as `HugePages-2048Ki`."""
+    """Return the usual spelling of a resource such as `HugePages-2048Ki`."""
     page_bytes = amount(name[len(HUGEPAGES) :])
     if not page_bytes or page_bytes % 1024:
         raise ValueError("a page size is written in binary units, such as 2Mi or 1Gi")
@@ -121,7 +113,7 @@ def hugepages(name: str) -> str:
 
 
 def pairs(value: object) -> list[tuple[object, object]]:
-    """A map, or the `a=1,b=2` of kubelet's flags, or a list of either. A bare name is true."""
+    """Read a map, the `a=1,b=2` of kubelet's flags, or a list of either. A bare name is true."""
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, list):
@@ -148,7 +140,7 @@ def prefers_closest(value: object) -> bool:
 
 
 def reserved_cpu_amount(value: object) -> Fraction:
-    """The CPUs in `kubeReserved` or `systemReserved`."""
+    """Read the amount of CPU in `kubeReserved` or `systemReserved`."""
     amounts = keyed(pairs(value), ("cpu", MEMORY, "ephemeral-storage", "pid"), "resource")
     with within("cpu"):
         return amount(amounts.get("cpu", 0))
@@ -193,7 +185,7 @@ def _memory_limits(limits: Mapping[str, object]) -> dict[str, int]:
 
 
 def address(value: object) -> tuple[str, int] | None:
-    """Host and port, or None for off. Without a host, it is every IPv4 address."""
+    """Read a host and a port, or None for off. A missing host means every IPv4 address."""
     word = "" if value is None else text(value)
     if word.casefold() in ("", "off", "false", "no", "none"):
         return None
