@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable
 
 
@@ -10,9 +11,7 @@ class UserError(Exception):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message: the choice nearest to `word`, or else all of them."""
-    import difflib  # Only for an error, so that no command's start pays for it.
-
+    """Return the end of an error message: the choice nearest to `word`, or else all of them."""
     by_folded = {choice.casefold(): str(choice) for choice in choices}
     # Matching is quadratic, and the word may come from a pod.
     nearest = difflib.get_close_matches(word[:100].casefold(), by_folded, n=1)

@@ -5,8 +5,6 @@ The other modules are what several of them share, and `drawing` has all that nee
 
 from __future__ import annotations
 
-import atexit
-import gc
 import importlib
 import io
 import sys
@@ -74,8 +72,6 @@ def main() -> None:
     Example:
       nri-cpuset simulate
     """
-    # Collecting garbage on the way out would be a tenth of a short command's time.
-    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may have letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

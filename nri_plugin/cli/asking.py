@@ -40,7 +40,7 @@ subject_argument = click.argument("subject", metavar="NS/POD/CONTAINER", callbac
 
 
 def polled(question: Callable[[], Answer], seconds: float) -> Iterator[Answer | UserError]:
-    """Answers until Ctrl-C. Only the first must succeed: a restart of the daemon is waited out."""
+    """Ask repeatedly until Ctrl-C. Only the first must succeed, so a restart is waited out."""
     yield question()
     with suppress(KeyboardInterrupt):
         while True:

@@ -24,14 +24,14 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def echo_json(value: object) -> None:
-    """On one line, so that a stream of them can be read line by line."""
+    """Print JSON on one line, so that a stream of values can be read line by line."""
     click.echo(json.dumps(value))
 
 
 def complete_machine(
     context: click.Context, parameter: click.Parameter, typed: str
 ) -> list[CompletionItem]:
-    """The bundled machines that begin so, or else files."""
+    """Complete `typed` to the names of bundled machines, or else to files."""
     from click.shell_completion import CompletionItem
 
     from nri_plugin.simulation.machine_file import bundled_machines

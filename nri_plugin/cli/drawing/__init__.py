@@ -15,12 +15,12 @@ _WIDEST_COLUMN = 44
 
 
 def plain_console() -> Console:
-    """Names are untrusted, so nothing in them is markup."""
+    """Make a console that prints strings as they are, since names are untrusted."""
     return Console(highlight=False, markup=False, emoji=False)
 
 
 def columns(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Text:
-    """Unlike rich's tables, this never splits a name or a cpulist, and is quick to draw.
+    """Lay rows out in columns. Unlike rich's tables, this never splits a name or a cpulist.
 
     A very long cell pushes the rest of its own row aside.
     """

@@ -22,7 +22,7 @@ _ROOM_FOR_NUMBERS = 13
 
 
 def holder_symbol(index: int) -> Text:
-    """How the map shows `holders[index]`."""
+    """Return the symbol by which the map shows `holders[index]`."""
     return Text(_LETTERS[index % len(_LETTERS)], f"bold {_COLOURS[index % len(_COLOURS)]}")
 
 
@@ -35,7 +35,7 @@ def cpu_map(
     idle: CpuSet = EMPTY,
     width: int,
 ) -> Text:
-    """The map and its legend, which leaves naming the holders to a table beside it."""
+    """Draw the map and its legend, which leaves naming the holders to a table beside it."""
     held = overlap = EMPTY
     for cpus in holders:
         overlap |= held & cpus
@@ -109,7 +109,7 @@ def _rows(machine: Machine, symbols: Mapping[int, Text], width: int) -> Iterator
 
 
 def _numbers(cores: list[list[int]], room: int) -> str:
-    """A cpulist; where that is too long, `0,2..14` for even steps, and then as much as fits."""
+    """Write a cpulist in `room` characters: whole, or as `0,2..14` for even steps, or cut."""
     text = str(CpuSet.of(cpu for core in cores for cpu in core))
     if len(text) > room and len(cores) > 3 and len(set(map(len, cores))) == 1:
         threads = list(zip(*cores, strict=True))

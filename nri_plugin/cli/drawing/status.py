@@ -68,13 +68,12 @@ def overview(status: Answer, width: int) -> Group:
         idle=CpuSet.union(CpuSet.parse(each["idle"]) for each in holders),
         width=width,
     )
-    # A plain string here would have rich load its emoji, a fifth of our start-up.
-    parts: list[RenderableType] = [*_heading(status, cpus), Text(), picture]
+    parts: list[RenderableType] = [*_heading(status, cpus), "", picture]
     if rows := list(_rows(holders, status["held"], shared)):
         notes = "Notes" if any(row[-1] for row in rows) else ""
-        parts += [Text(), columns(("", "Container", "Size", "CPUs", "Node", notes), rows)]
+        parts += ["", columns(("", "Container", "Size", "CPUs", "Node", notes), rows)]
     if problems := list(_problems(status)):
-        parts += [Text(), *problems]
+        parts += ["", *problems]
     return Group(*parts)
 
 
@@ -123,7 +122,7 @@ def _rows(
 def _folded(
     symbol: str | Text, name: str, size: str, cpus: str, nodes: str, notes: str
 ) -> Iterator[Sequence[str | Text]]:
-    """A long cpulist goes on in its own column."""
+    """Yield the rows of one container, with a long cpulist continued in its own column."""
     first, *rest = _breakable(cpus).split(" ")
     yield symbol, name, size, first, nodes, notes
     for part in rest:
@@ -131,7 +130,7 @@ def _folded(
 
 
 def _breakable(text: str) -> str:
-    """With spaces after commas of long cpulists, which rich would otherwise cut in mid-number."""
+    """Put spaces after commas of long cpulists, which rich would otherwise cut in mid-number."""
     too_long = f"(?=[0-9,-]{{{_CPULIST_WIDTH + 1}}})"
     return re.sub(f"{too_long}([0-9,-]{{1,{_CPULIST_WIDTH - 1}}},)", r"\1 ", text)
 
