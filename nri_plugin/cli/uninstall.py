@@ -53,6 +53,6 @@ def uninstall(config_path: Path | None, dry_run: bool, force: bool) -> None:
     outcome = "Uninstalled" if was_installed else "No service was installed"
     click.echo(f"\n{outcome}. The program itself stays until you delete it.")
     paths = node.paths
-    for path in (config, paths.state_dir, paths.run_dir, node.host.path(f"{UNIT_FILE}.d")):
+    for path in (config, paths.state_dir, paths.run_dir, node.host.ours(f"{UNIT_FILE}.d")):
         if os.path.exists(path):
             click.echo(f"Left {path}, which may hold your own files.")

@@ -15,15 +15,16 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 # kubelet's --root-dir does not move this directory.
 DEVICE_MANAGER = "var/lib/kubelet/device-plugins"
+RESERVING_KEYS = ("reservedSystemCPUs", "kubeReserved", "systemReserved")
 
 
 def read_kubelet_config(path: Path) -> dict[str, Any]:
-    """kubelet only warns of a repeated key, and takes its last value."""
+    """Read one of kubelet's config files. As in kubelet, a repeated key has its last value."""
     return read_settings(path, on_repeat=lambda _key, _earlier, later: later)
 
 
 def kubelet_reservation(settings: Mapping[str, object]) -> tuple[CpuSet, Fraction]:
-    """The list and the amount of CPUs in kubelet's settings. Raises ValueError."""
+    """Return the list and the amount of CPUs in kubelet's settings. Raises ValueError."""
     with values.within("reservedSystemCPUs"):
         written = settings.get("reservedSystemCPUs")
         listed = EMPTY if written is None else values.cpus(written)

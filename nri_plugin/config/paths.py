@@ -6,11 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from nri_plugin.errors import UserError
+
 _MOST_LINKS = 40
-"""The kernel gives up after as many."""
+"""The kernel follows no more links than this in one path."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class HostPaths:
     """Translates between the host's names and the paths that this process opens."""
 
@@ -30,13 +32,23 @@ class HostPaths:
             part = remaining.pop()
             if part == "..":
                 found = found.parent
-            elif links < _MOST_LINKS and os.path.islink(link := self.root / found / part):
+            elif os.path.islink(link := self.root / found / part):
+                if links == _MOST_LINKS:
+                    raise UserError(f"cannot read {name} in {self.root}: its links form a loop")
                 target, links = os.readlink(link), links + 1
                 remaining += _parts_reversed(target)
                 found = PurePosixPath() if target.startswith("/") else found
             else:
                 found /= part
         return self.root / found
+
+    def entry(self, name: Path | str) -> Path:
+        """Return `ours(name)`, except that a link in the last place stays a link.
+
+        This is the path to replace or remove, as opposed to the one to read.
+        """
+        directory, last = os.path.split(str(name).rstrip("/"))
+        return self.ours(name) if last == ".." else self.ours(directory) / last
 
     def theirs(self, path: Path) -> Path:
         """Return the host's name for one of our paths. One outside the root keeps its name."""

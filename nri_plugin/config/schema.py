@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fractions import Fraction
 from pathlib import Path
@@ -20,7 +19,6 @@ from nri_plugin.topology.cpuset import CpuSet
 
 DEFAULT_PATH = Path("/etc/nri-cpuset/config.yaml")
 MAX_BYTES = 1 << 20
-PATH_KEYS = ("nriSocket", "hostRoot", "kubeletRoot", "kubeletConfig", "stateDir", "runDir")
 
 
 class HostIsolation(StrEnum):
@@ -32,7 +30,10 @@ class HostIsolation(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    """Paths are as this process opens them: `hostRoot` is already applied where it belongs."""
+    """The value of every setting. A field's default is the setting's default.
+
+    Paths are as this process opens them: `hostRoot` is already applied where it belongs.
+    """
 
     reserved_cpus: CpuSet | None = None
     reserved_amount: Fraction = Fraction(0)
@@ -49,40 +50,116 @@ class Config:
     run_dir: Path = Path("/run/nri-cpuset")
     metrics_address: tuple[str, int] | None = ("127.0.0.1", 9437)
     source: str = field(default="the config", compare=False)
-    """What errors call it."""
+    """The name by which errors refer to the config."""
+
+    @property
+    def reserves_cpus(self) -> bool:
+        """Whether this config says which CPUs to reserve. If not, kubelet's settings do."""
+        return bool(self.reserved_cpus or self.reserved_amount)
 
     @property
     def host(self) -> HostPaths:
         return HostPaths(self.host_root)
 
 
-def on_host(host_root: Path, path: Path | str) -> Path:
-    """Where this process finds a path of the host. `..` never leads out of `host_root`."""
-    return host_root / os.path.normpath(f"/{path}").lstrip("/")
+@dataclass(frozen=True, slots=True)
+class Key:
+    """One key of the config file. A new setting is an entry in KEYS and a field of Config."""
+
+    read: Callable[[object], Any]
+    """Turns what is written into the field's value, or raises ValueError."""
+    field: str = ""
+    """The field of Config that it sets, or `policy.` and one of Policy. Empty for no effect."""
+    needs_restart: bool = False
+    empty_counts: bool = False
+    """Whether the key means something without a value. Otherwise it then counts as absent."""
+    note: str = ""
+    """Its comment in the config that `install` writes."""
+    example: object = None
+    """The value that this config shows, commented out, where kubelet has no such setting."""
 
 
-KEYS: Mapping[str, Callable[[object], object]] = {
-    "reservedSystemCPUs": values.cpus,
-    "kubeReserved": values.reserved_cpu_amount,
-    "systemReserved": values.reserved_cpu_amount,
-    "isolatedCPUs": values.cpus,
-    "cpuManagerPolicyOptions": values.cpu_options,
-    "topologyManagerPolicy": values.member(TopologyPolicy),
-    "topologyManagerScope": values.member(Scope),
-    "topologyManagerPolicyOptions": values.prefers_closest,
-    "memoryManagerPolicy": lambda value: values.one_of(value, ("None", "Static")) == "Static",
-    "reservedMemory": values.reserved_memory,
-    "placement": values.member(Strategy),
-    "hostIsolation": values.member(HostIsolation),
-    **dict.fromkeys(PATH_KEYS, values.path),
-    "metricsAddress": values.address,
+_BY_AMOUNT = Key(
+    values.reserved_cpu_amount,
+    "reserved_amount",
+    note="CPUs are reserved by amount, as in kubelet. Keep this the same.",
+)
+
+KEYS: Mapping[str, Key] = {
+    "reservedSystemCPUs": Key(
+        # kubelet, too, takes an empty list for none given.
+        lambda value: values.cpus(value) or None,
+        "reserved_cpus",
+        note="Never given exclusively. Keep this the same as kubelet's.",
+    ),
+    "kubeReserved": _BY_AMOUNT,
+    "systemReserved": _BY_AMOUNT,
+    "isolatedCPUs": Key(values.cpus, "isolated_cpus"),
+    "cpuManagerPolicyOptions": Key(
+        values.cpu_options,
+        "policy.options",
+        note="kubelet's CPU options, and prefer-isolated-cpus and idle-siblings.",
+        example={"full-pcpus-only": True},
+    ),
+    "topologyManagerPolicy": Key(
+        values.member(TopologyPolicy),
+        "policy.topology",
+        note="none, best-effort, restricted or single-numa-node.",
+        example="best-effort",
+    ),
+    "topologyManagerScope": Key(
+        values.member(Scope), "policy.scope", note="container or pod.", example="container"
+    ),
+    "topologyManagerPolicyOptions": Key(
+        values.prefers_closest, "policy.prefer_closest", note="kubelet's topology options."
+    ),
+    "memoryManagerPolicy": Key(
+        lambda value: values.one_of(value, ("None", "Static")) == "Static",
+        "policy.static_memory",
+        note="Static also binds memory to the CPUs' NUMA nodes.",
+        example="None",
+    ),
+    "reservedMemory": Key(
+        values.reserved_memory,
+        "reserved_memory",
+        note="Memory of each NUMA node that is not for pods.",
+    ),
+    "placement": Key(
+        values.member(Strategy),
+        "policy.strategy",
+        note="aligned gives the tightest fit; kubelet gives kubelet's cpusets.",
+        example="aligned",
+    ),
+    "hostIsolation": Key(
+        values.member(HostIsolation),
+        "host_isolation",
+        note="Keeps host daemons off exclusive CPUs: auto, partition, isolated or none.",
+        example="auto",
+    ),
+    "nriSocket": Key(values.path, "nri_socket", needs_restart=True),
+    "hostRoot": Key(values.path, "host_root", needs_restart=True),
+    "kubeletRoot": Key(
+        values.path, "kubelet_root", needs_restart=True, note="kubelet's --root-dir."
+    ),
+    "kubeletConfig": Key(values.path, "kubelet_config"),
+    "stateDir": Key(values.path, "state_dir", needs_restart=True),
+    "runDir": Key(values.path, "run_dir", needs_restart=True),
+    "metricsAddress": Key(
+        values.address,
+        "metrics_address",
+        needs_restart=True,
+        empty_counts=True,
+        note="Serves /metrics and /healthz. Empty turns them off.",
+        example="127.0.0.1:9437",
+    ),
     # These come along when kubelet's settings are pasted, and have no effect.
-    "cpuManagerPolicy": lambda value: values.one_of(value, ("static", "none")),
-    "cpuManagerReconcilePeriod": values.text,
-    "featureGates": values.pairs,
-    "apiVersion": values.text,
-    "kind": values.text,
+    "cpuManagerPolicy": Key(lambda value: values.one_of(value, ("static", "none"))),
+    "cpuManagerReconcilePeriod": Key(values.text),
+    "featureGates": Key(values.pairs),
+    "apiVersion": Key(values.text),
+    "kind": Key(values.text),
 }
+PATH_KEYS = tuple(name for name, key in KEYS.items() if key.read is values.path)
 
 
 def load_config(path: Path | None) -> Config:
@@ -94,58 +171,64 @@ def load_config(path: Path | None) -> Config:
 
 
 def read_settings(path: Path, on_repeat: OnRepeat | None = None) -> dict[str, Any]:
-    """The keys of our config or of kubelet's, not yet judged."""
+    """Read the keys of our config or of kubelet's, without judging them."""
     return read_mapping(read_bounded(path, MAX_BYTES), str(path), on_repeat)
 
 
 def paths_from(content: Mapping[str, object], path: Path) -> Config:
-    """A config of which only the paths count, so that a mistake in another key does not matter."""
+    """Build a config from the path keys alone, so that a mistake in another key does not matter."""
     wanted = {key.casefold() for key in PATH_KEYS}
     return config_from({k: v for k, v in content.items() if k.casefold() in wanted}, path)
 
 
 def config_from(content: Mapping[str, object], path: Path, host_root: Path = Path("/")) -> Config:
-    """`path` names the file in errors, and relative paths start beside it."""
-    settings: dict[str, Any] = {"hostRoot": host_root}
+    """Build the config that a file's keys describe.
+
+    `path` names the file in errors, and relative paths start beside it.
+    """
+    fields: dict[str, Any] = {}
     with values.in_file(path):
-        for key, value in values.keyed(content.items(), KEYS).items():
-            # A key without a value is as good as absent, but an empty address means off.
-            if value is not None or key == "metricsAddress":
-                with values.within(key):
-                    settings[key] = KEYS[key](value)
-    return _config(settings, path)
+        for name, written in values.keyed(content.items(), KEYS).items():
+            key = KEYS[name]
+            if written is None and not key.empty_counts:
+                continue
+            with values.within(name):
+                value = key.read(written)
+            if key.field:
+                # Two keys of one field add up.
+                fields[key.field] = fields[key.field] + value if key.field in fields else value
+    policy = {
+        name.removeprefix("policy."): fields.pop(name)
+        for name in list(fields)
+        if name.startswith("policy.")
+    }
+    fields |= _paths({"host_root": host_root} | fields, path.absolute().parent)
+    return Config(**fields, policy=Policy(**policy), source=str(path))
 
 
-def _config(settings: Mapping[str, Any], path: Path) -> Config:
-    default, directory = Config(), path.absolute().parent
-    root = directory / settings["hostRoot"]
-    kubelet_root = Path("/", settings.get("kubeletRoot", default.kubelet_root))
+def _paths(given: Mapping[str, Any], directory: Path) -> dict[str, Path]:
+    """Return each path field as this process opens it. `directory` is the config file's."""
+    default, host = Config(), HostPaths(directory / given["host_root"])
+    kubelet_root = Path("/", given.get("kubelet_root", default.kubelet_root))
+    kubelet_config = kubelet_root / given.get("kubelet_config", default.kubelet_config.name)
+    paths = {
+        "host_root": host.root,
+        "kubelet_root": host.ours(kubelet_root),
+        "kubelet_config": host.ours(kubelet_config),
+    }
+    for name in (KEYS[key].field for key in PATH_KEYS if KEYS[key].field not in paths):
+        paths[name] = (
+            directory / given[name] if name in given else host.ours(getattr(default, name))
+        )
+    return paths
 
-    def own(key: str, default: Path) -> Path:
-        return directory / Path(settings[key]) if key in settings else on_host(root, default)
 
-    return Config(
-        # kubelet, too, takes an empty list for none given.
-        reserved_cpus=settings.get("reservedSystemCPUs") or None,
-        reserved_amount=settings.get("kubeReserved", default.reserved_amount)
-        + settings.get("systemReserved", 0),
-        isolated_cpus=settings.get("isolatedCPUs"),
-        policy=Policy(
-            options=settings.get("cpuManagerPolicyOptions", default.policy.options),
-            topology=settings.get("topologyManagerPolicy", default.policy.topology),
-            scope=settings.get("topologyManagerScope", default.policy.scope),
-            prefer_closest=settings.get("topologyManagerPolicyOptions", False),
-            strategy=settings.get("placement", default.policy.strategy),
-            static_memory=settings.get("memoryManagerPolicy", False),
-        ),
-        reserved_memory=settings.get("reservedMemory", {}),
-        host_isolation=settings.get("hostIsolation", default.host_isolation),
-        nri_socket=own("nriSocket", default.nri_socket),
-        host_root=root,
-        kubelet_root=on_host(root, kubelet_root),
-        kubelet_config=on_host(root, kubelet_root / settings.get("kubeletConfig", "config.yaml")),
-        state_dir=own("stateDir", default.state_dir),
-        run_dir=own("runDir", default.run_dir),
-        metrics_address=settings.get("metricsAddress", default.metrics_address),
-        source=str(path),
-    )
+def with_fixed_keys(old: Config, new: Config) -> tuple[Config, list[str]]:
+    """Return `new` with the keys that need a restart as in `old`, and those that differed."""
+    differing = {
+        name: key.field
+        for name, key in KEYS.items()
+        if key.needs_restart and getattr(old, key.field) != getattr(new, key.field)
+    }
+    kept = {field: getattr(old, field) for field in differing.values()}
+    return replace(new, **kept), list(differing)

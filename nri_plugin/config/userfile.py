@@ -8,7 +8,7 @@ from nri_plugin.errors import UserError
 
 
 def is_absent(path: Path) -> bool:
-    """Whether there is surely nothing there. Of anything else, reading it says what is wrong."""
+    """Say whether `path` surely does not exist. A hidden file is not absent."""
     try:
         path.lstat()
     except OSError as error:
@@ -17,7 +17,7 @@ def is_absent(path: Path) -> bool:
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
-    """The whole file, which may be a pipe. Never reads far past `limit` bytes."""
+    """Read a whole file, which may be a pipe, but never far past `limit` bytes."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

@@ -21,7 +21,7 @@ MAX_VALUES = 1_000_000
 """An alias counts as all that it stands for, and a long text as several values."""
 
 OnRepeat = Callable[[str, object, object], object]
-"""From a key, its value so far and its next one, the value that counts."""
+"""Given a repeated key, its value so far and its next one, returns the value that counts."""
 
 _CHARACTERS_PER_VALUE = 100
 _HARMLESS_TAGS = {None, "!", *(f"tag:yaml.org,2002:{n}" for n in ("str", "map", "seq", "merge"))}
@@ -43,7 +43,7 @@ _HINTS = {
 
 
 def read_documents(data: bytes, source: str, on_repeat: OnRepeat | None = None) -> list[object]:
-    """Every document that is not empty. `source` names the input in errors."""
+    """Read every document that is not empty. `source` names the input in errors."""
     if len(data) > MAX_BYTES:
         raise UserError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB")
     # JSON may write an emoji as two escapes, which libyaml refuses.
@@ -64,7 +64,7 @@ def read_documents(data: bytes, source: str, on_repeat: OnRepeat | None = None) 
 
 
 def read_mapping(data: bytes, source: str, on_repeat: OnRepeat | None = None) -> dict[str, Any]:
-    """The one document of a settings file, which may be empty."""
+    """Read the one document of a settings file, which may be empty."""
     documents = read_documents(data, source, on_repeat) or [{}]
     if len(documents) > 1:
         raise UserError(f"{source} has {len(documents)} YAML documents; join them into one")
@@ -74,13 +74,13 @@ def read_mapping(data: bytes, source: str, on_repeat: OnRepeat | None = None) ->
 
 
 class _Builder:
-    """Values from libyaml's events. `yaml.load` has no limits, and deep nesting crashes it."""
+    """Builds values from libyaml's events. `yaml.load` has no limits, and deep nesting kills it."""
 
     def __init__(self, data: bytes, on_repeat: OnRepeat | None) -> None:
         self._on_repeat = on_repeat
         self._events: Iterator[Any] = yaml.parse(data, yaml.CSafeLoader)
         self._anchors: dict[str, tuple[object, int, int]] = {}
-        """Each one's value, how many values that counts as, and how many levels it has."""
+        """Each anchor's value, how many values that counts as, and how many levels it has."""
         self._count = self._deepest = 0
 
     def documents(self) -> Iterator[object]:

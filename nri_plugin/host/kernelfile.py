@@ -4,7 +4,7 @@ import os
 
 
 def names_in(directory: str | os.PathLike[str]) -> list[str]:
-    """Sorted. Empty if it cannot be listed."""
+    """List a directory in sorted order, or return nothing if it cannot be listed."""
     try:
         return sorted(os.listdir(directory))
     except OSError:
@@ -12,7 +12,7 @@ def names_in(directory: str | os.PathLike[str]) -> list[str]:
 
 
 def read_text(path: str | bytes) -> str | None:
-    """None if unreadable: a cgroup, a thread or a CPU can go away at any moment.
+    """Read a small file, or return None: a cgroup, a thread or a CPU can go away at any moment.
 
     The self-check reads hundreds a round, and `open` would cost three times as much.
     """

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.config import values
-from nri_plugin.config.kubelet_files import kubelet_reservation, read_kubelet_config
+from nri_plugin.config.kubelet_files import RESERVING_KEYS, kubelet_reservation
 from nri_plugin.config.schema import Config
-from nri_plugin.config.userfile import is_absent
 from nri_plugin.errors import UserError
+from nri_plugin.host.discovery.files import HostFiles
+from nri_plugin.host.discovery.kubelet import find_kubelet, find_service
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.host.sysfs import present_cpus, read_machine
 from nri_plugin.placement.conflicts import conflict
@@ -29,15 +30,18 @@ CGROUP_V2_FIX = "Add systemd.unified_cgroup_hierarchy=1 to the kernel's command 
 
 
 def read_rules(config: Config, *, starting: bool = True) -> Rules:
-    """Once running (`starting=False`), make the best of whatever the machine has become."""
+    """Apply the config to the machine as it is now. Raises UserError if they do not fit.
+
+    Once running (`starting=False`), this makes the best of whatever the machine has become.
+    """
     machine = read_machine(config.host_root)
     if config.isolated_cpus is not None:
         machine = Machine(
             machine.name, machine.cpus.values(), machine.numa.values(), config.isolated_cpus
         )
-    listed, count = _reservation(config)
+    listed, count, reserver = _reservation(config)
     if starting:
-        _check_fit(config, machine, listed, count)
+        _check_fit(config, machine, listed, count, reserver)
 
     balanced = machine.online - machine.isolated
     if listed:
@@ -62,25 +66,33 @@ def read_rules(config: Config, *, starting: bool = True) -> Rules:
     return Rules(machine, reserved, isolated, config.policy, _capacity(config, machine))
 
 
-def _reservation(config: Config) -> tuple[CpuSet, int]:
-    """The CPUs to reserve, or else how many."""
-    if config.reserved_cpus is not None or config.reserved_amount:
-        return config.reserved_cpus or EMPTY, math.ceil(config.reserved_amount)
-    path = config.kubelet_config
-    if is_absent(path):
+def _reservation(config: Config) -> tuple[CpuSet, int, str]:
+    """Return the CPUs to reserve, or else how many, and the name of whatever says so."""
+    if config.reserves_cpus:
+        return config.reserved_cpus or EMPTY, math.ceil(config.reserved_amount), config.source
+    host = HostFiles(config.host_root)
+    try:
+        kubelet = find_kubelet(host, find_service(host), str(host.theirs(config.kubelet_config)))
+        if kubelet is None or kubelet.missing_file:
+            path = host.ours(kubelet.missing_file) if kubelet else config.kubelet_config
+            raise UserError(f"found no kubelet config at {path}")
+    except UserError as error:
         raise UserError(
-            f"cannot tell which CPUs to reserve for the system: found no kubelet config at {path}. "
+            f"cannot tell which CPUs to reserve for the system: {error}. "
             "Set reservedSystemCPUs (such as 0-1) or kubeletConfig in nri-cpuset's config"
-        )
-    with values.in_file(path):
-        listed, amount = kubelet_reservation(read_kubelet_config(path))
-    return listed, math.ceil(amount)
+        ) from error
+    files = [file for key in RESERVING_KEYS for file in kubelet.sources(key)[-1:]]
+    flagged = kubelet.flagged.intersection(RESERVING_KEYS)
+    source = str(host.ours(files[0])) if files and not flagged else "kubelet's flags"
+    with values.in_file(source):
+        listed, amount = kubelet_reservation(kubelet.settings)
+    return listed, math.ceil(amount), source
 
 
-def _check_fit(config: Config, machine: Machine, listed: CpuSet, count: int) -> None:
+def _check_fit(config: Config, machine: Machine, listed: CpuSet, count: int, reserver: str) -> None:
+    """Raise UserError if the config names CPUs or memory that the machine does not have."""
     present = present_cpus(config.host_root)
     source = config.source
-    reserver = source if config.reserved_cpus or config.reserved_amount else config.kubelet_config
     for key, named in (
         (f"{reserver}: reservedSystemCPUs", listed),
         (f"{source}: isolatedCPUs", config.isolated_cpus or EMPTY),
@@ -135,7 +147,7 @@ def _capacity(config: Config, machine: Machine) -> Booking:
 
 
 def cgroup_controllers(host_root: Path) -> list[str] | None:
-    """None under cgroup v1."""
+    """List the controllers of cgroup v2, or return None under cgroup v1."""
     listed = read_text(f"{host_root}/sys/fs/cgroup/cgroup.controllers")
     return None if listed is None else listed.split()
 

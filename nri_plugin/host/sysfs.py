@@ -51,14 +51,14 @@ def read_machine(host_root: Path) -> Machine:
 
 
 def present_cpus(host_root: Path) -> CpuSet:
-    """The CPUs that the machine has, online or not."""
+    """Return the CPUs that the machine has, online or not."""
     base = f"{host_root}/{_CPU}"
     listed = _cpulist(f"{base}/present") or _cpulist(f"{base}/offline")
     return listed | _online(host_root) | CpuSet.of(_numbered(base, "cpu"))
 
 
 def fingerprint(host_root: Path) -> object:
-    """A value that changes when CPUs go on or offline, or huge pages are added or removed."""
+    """Return a value that changes when CPUs go on or offline, or the huge pages change."""
     node_dirs = _numbered(f"{host_root}/{_NODE}", "node")
     places = node_dirs.values() or [f"{host_root}/sys/kernel/mm"]
     return _online(host_root), [_hugepages(place) for place in places]
@@ -91,7 +91,7 @@ def _groups(
 
 
 def _named(groups: list[CpuSet], kernel_id: Callable[[int], int | None]) -> dict[int, int]:
-    """Each CPU's group: by the kernel's ids if they tell groups apart, else in order of CPUs."""
+    """Number each CPU's group: by the kernel's ids if they tell groups apart, else in order."""
     groups = sorted(groups, key=lambda group: group.lowest)
     ids = [number for group in groups if (number := kernel_id(group.lowest)) is not None]
     names = ids if len(set(ids)) == len(groups) else range(len(groups))
@@ -191,7 +191,7 @@ def _siblings(base: str, cpu: int, name: str, newer_name: str) -> CpuSet:
 
 
 def _numbered(directory: str, prefix: str, suffix: str = "") -> dict[int, str]:
-    """The paths of entries such as `node3`, by their number, ascending."""
+    """Return the paths of entries such as `node3`, by their number, ascending."""
     pattern = re.compile(f"{prefix}([0-9]+){suffix}")
     matches = filter(None, map(pattern.fullmatch, names_in(directory)))
     return dict(sorted((int(match[1]), f"{directory}/{match[0]}") for match in matches))

@@ -22,7 +22,7 @@ from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.host.discovery.files import HostFiles
-from nri_plugin.host.discovery.kubelet import Kubelet, find_kubelet, find_rancher_dir
+from nri_plugin.host.discovery.kubelet import Kubelet, KubeletService, find_kubelet, find_service
 from nri_plugin.host.discovery.programs import Version, flag_value
 from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.node_rules import read_rules
@@ -34,8 +34,10 @@ UNIT_FILE = f"/etc/systemd/system/{UNIT}"
 
 
 class NodeFacts:
+    """The facts about one node. Each is read at its first use, and may raise UserError."""
+
     def __init__(self, named: Path | None, *, installing: bool = False) -> None:
-        """Unless one is `named`, the config is the one that the installed service uses."""
+        """Read the paths from the config that is `named`, or else from the installed service's."""
         self.host = HostFiles(Path("/"))
         path = Path(os.path.abspath(named)) if named else self.installed_config
         optional = installing or not named
@@ -55,11 +57,11 @@ class NodeFacts:
     @property
     def installed_config(self) -> Path:
         named = flag_value(command_line(self.host, UNIT), "--config")
-        return self.host.path(named or str(DEFAULT_PATH))
+        return self.host.entry(named or str(DEFAULT_PATH))
 
     @cached_property
     def first_settings(self) -> dict[str, Any]:
-        """For a node that has none: kubelet's settings, under those of a config to copy in."""
+        """The settings of a first config: kubelet's, overridden by those of a config to copy in."""
         machine = read_machine(self.host.root)
         lowest = (machine.online - machine.isolated or machine.online).lowest
         with in_file(self.config_path):
@@ -82,11 +84,16 @@ class NodeFacts:
 
     @cached_property
     def kubelet(self) -> Kubelet | None:
-        return find_kubelet(self.host, self.host.name(self.paths.kubelet_config))
+        default_file = str(self.host.theirs(self.paths.kubelet_config))
+        return find_kubelet(self.host, self.kubelet_service, default_file)
 
     @cached_property
+    def kubelet_service(self) -> KubeletService:
+        return find_service(self.host)
+
+    @property
     def rancher_dir(self) -> str:
-        return find_rancher_dir(self.host)
+        return self.kubelet_service.rancher_dir
 
     @cached_property
     def containerd_version(self) -> Version | None:

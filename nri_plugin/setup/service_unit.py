@@ -36,28 +36,30 @@ class Installation:
 
 
 def template() -> str:
-    """A wheel has the unit inside the package; a checkout has it in systemd/."""
+    """Read the unit file, which a wheel has inside the package and a checkout in systemd/."""
     packaged = _PACKAGE / UNIT
     return (packaged if packaged.exists() else _PACKAGE.parent / "systemd" / UNIT).read_text()
 
 
 def fitted_unit(node: NodeFacts, installation: Installation) -> tuple[str, list[str]]:
-    """The unit's text, and warnings about where it had to be loosened."""
+    """Return the unit's text, and warnings about where it had to be loosened."""
     host, config = node.host, node.config
-    config_name = host.name(node.config_path)
+    config_name = str(host.theirs(node.config_path))
     command = [*installation.command, "run"]
     if config_name != str(DEFAULT_PATH):
         command += ["--config", config_name]
 
     service, warnings = [], []
-    written = [Path(host.name(path)) for path in (config.state_dir, config.run_dir)]
+    written = [host.theirs(path) for path in (config.state_dir, config.run_dir)]
     custom = [path for path in written if path not in (Config().state_dir, Config().run_dir)]
     if custom:
         # systemd makes only its own two, and `+` lets this run outside the sandbox.
         service.append(f"ExecStartPre=+mkdir -p {_quoted(custom)}")
         service.append(f"ReadWritePaths={_quoted(f'-{path}' for path in custom)}")
     read = (node.config_path, config.kubelet_root, config.kubelet_config, config.nri_socket)
-    needed = [*installation.directories, *(Path(host.name(path)) for path in read), *custom]
+    needed = [*installation.directories, *(host.theirs(path) for path in read), *custom]
+    if not config.reserves_cpus and node.kubelet:
+        needed += map(Path, node.kubelet.files)
     if hidden := _under(needed, _HOMES):
         service.append(f"ProtectHome={'no' if _under(custom, _HOMES) else 'read-only'}")
         service.append("CapabilityBoundingSet=CAP_DAC_READ_SEARCH")  # Adds to the set.
@@ -69,8 +71,8 @@ def fitted_unit(node: NodeFacts, installation: Installation) -> tuple[str, list[
         warnings[-1] += " A better place for the program is /opt/nri-cpuset."
 
     text = re.sub("(?m)^ExecStart=.*", lambda _: f"ExecStart={_quoted(command)}", template())
-    if node.kubelet and node.rancher_dir:
-        text += f"\n[Unit]\nBefore={node.kubelet.unit}\n"
+    if node.rancher_dir:
+        text += f"\n[Unit]\nBefore={node.kubelet_service.unit}\n"
     if service:
         text += "\n# For where this installation keeps its files.\n[Service]\n"
         text += "".join(f"{line}\n" for line in service)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nri_plugin.config.schema import DEFAULT_PATH
+from nri_plugin.config.schema import DEFAULT_PATH, Config
 from nri_plugin.control.client import ask
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
@@ -30,7 +30,7 @@ _JOURNAL = "see `journalctl -u nri-cpuset -n 20`"
 class SetupStep:
     summary: str
     action: Callable[[], list[str] | None]
-    """Returns lines to report."""
+    """Does the step, and returns lines to report."""
     preview: str = ""
 
     def take(self) -> list[str]:
@@ -54,9 +54,9 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
     if node.needs_config:
         yield _write(node.config_path, config_text(node.first_settings))
     if host.text(UNIT_FILE) != unit:
-        yield _write(host.path(UNIT_FILE), unit)
+        yield _write(host.entry(UNIT_FILE), unit)
 
-    link, script = host.path(LINK), installation.command[0]
+    link, script = host.entry(LINK), installation.command[0]
     # A file there is someone else's, or this very installation.
     free = os.readlink(link) != script if link.is_symlink() else not link.exists()
     if free and len(installation.command) == 1:
@@ -77,22 +77,25 @@ def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[Set
         yield _systemctl("disable", "--now", UNIT)
     yield SetupStep("give back all cgroup settings", partial(_release, node))
 
-    link = host.path(LINK)
+    link = host.entry(LINK)
     if link.is_symlink() and [os.readlink(link)] == command_line(host, UNIT)[:1]:
         yield SetupStep(f"remove {link}", link.unlink)
     config = node.installed_config
     for directory in _own_directories(node, [config, *installation.directories]):
         yield SetupStep(f"remove {directory}", partial(shutil.rmtree, directory))
-    if (text := host.text(host.name(config))).startswith(HEADER):
+    if (text := host.text(str(host.theirs(config)))).startswith(HEADER):
         yield SetupStep(f"remove {config}", partial(_remove_config, config, text))
     if node.is_installed:
-        yield SetupStep(f"remove {host.path(UNIT_FILE)}", host.path(UNIT_FILE).unlink)
+        yield SetupStep(f"remove {host.entry(UNIT_FILE)}", host.entry(UNIT_FILE).unlink)
     if managed:
         yield _systemctl("daemon-reload")
 
 
 def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
-    """Those of `runDir` and `stateDir` that hold nothing else, as far as can be told."""
+    """Return those of `runDir` and `stateDir` that hold nothing else, as far as can be told."""
+    # Below a `hostRoot`, the config has the defaults with their links followed already.
+    host, defaults = node.host, (Config().run_dir, Config().state_dir)
+    linked = [host.ours(name) for name in defaults if host.entry(name).is_symlink()]
     return [
         directory
         # Once each, and an inner one first.
@@ -100,6 +103,7 @@ def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
         if directory.name == "nri-cpuset"
         and directory.is_dir()
         and not directory.is_symlink()
+        and directory not in linked
         and not any(path.is_relative_to(directory) for path in precious)
     ]
 

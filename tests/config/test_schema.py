@@ -97,6 +97,29 @@ def test_no_default_lies_outside_host_root():
     assert all(path.is_relative_to("/h") for path in paths)
 
 
+def test_defaults_follow_the_hosts_links_inside_host_root(tmp_path):
+    (tmp_path / "var").mkdir()
+    (tmp_path / "var/run").symlink_to("/run")
+    (tmp_path / "var/lib").symlink_to("/data")
+    got = parse(f"hostRoot: {tmp_path}")
+    assert got.nri_socket == tmp_path / "run/nri/nri.sock"
+    assert got.kubelet_config == tmp_path / "data/kubelet/config.yaml"
+
+
+def test_a_reload_keeps_the_keys_that_need_a_restart():
+    old = parse("runDir: /a")
+    new = parse("{runDir: /b, metricsAddress: off, placement: kubelet, kubeletConfig: /k}")
+    assert schema.with_fixed_keys(old, new) == (
+        parse("{runDir: /a, placement: kubelet, kubeletConfig: /k}"),
+        ["runDir", "metricsAddress"],
+    )
+
+
+def test_every_field_has_a_key():
+    fields = {*Config.__slots__, *(f"policy.{name}" for name in Policy.__annotations__)}
+    assert {key.field for key in KEYS.values()} - {""} == fields - {"policy", "source"}
+
+
 def test_host_root_prefixes_kubelets_paths_but_not_our_own():
     got = parse("{hostRoot: /h, kubeletRoot: /k, kubeletConfig: /../c, runDir: /r, nriSocket: /n}")
     assert (got.kubelet_root, got.kubelet_config) == (Path("/h/k"), Path("/h/c"))

@@ -6,6 +6,7 @@ from nri_plugin.placement.resources import Resources
 from tests.trees import CPU, NODE, eight_cpus, parse_config, write_tree
 
 KUBELET = "var/lib/kubelet/config.yaml"
+UNIT = "etc/systemd/system/kubelet.service"
 STRICT = "cpuManagerPolicyOptions: [strict-cpu-reservation]\n"
 
 
@@ -40,6 +41,18 @@ def node(tmp_path):
             {KUBELET: "{reservedSystemCPUs: '2', maxPods: 110, maxPods: 250}"},
             "2",
             id="kubelet's file may repeat a key",
+        ),
+        pytest.param(
+            "",
+            {KUBELET: "reservedSystemCPUs: '2'", "proc/9/cmdline": "kubelet\0--reserved-cpus=3\0"},
+            "3",
+            id="kubelet's flags count",
+        ),
+        pytest.param(
+            "",
+            {UNIT: "ExecStart=/bin/kubelet --config-dir /d", "d/a.conf": "reservedSystemCPUs: '5'"},
+            "5",
+            id="so do its drop-ins, before it has started",
         ),
         pytest.param("", {f"{CPU}/online": "1-7"}, "1", id="else the lowest online CPU"),
         pytest.param("isolatedCPUs: 0-1", {}, "2", id="which is not an isolated one"),
@@ -101,6 +114,12 @@ def test_what_stops_a_start_leaves_a_running_daemon_with_a_pool(node, text, mess
 def test_kubelets_file_must_be_usable_when_it_decides(node, content, message):
     with pytest.raises(UserError, match=message):
         read_rules(node("", {KUBELET: content}))
+
+
+def test_a_node_that_has_not_joined_yet_is_not_taken_to_reserve_nothing(node):
+    config = node("", {KUBELET: None, UNIT: "ExecStart=/bin/kubelet --config=/later.yaml"})
+    with pytest.raises(UserError, match=r"no kubelet config at .*/later\.yaml"):
+        read_rules(config)
 
 
 def test_cgroup_v1_is_refused_with_the_fix(node):

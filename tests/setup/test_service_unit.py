@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from nri_plugin.setup.service_unit import template
-from tests.setup.support import UNIT
+from tests.setup.support import CONFIG, UNIT
 
 
 @pytest.mark.parametrize(
@@ -36,3 +36,11 @@ def test_it_starts_before_k3s(tree):
     tree.write({"etc/systemd/system/k3s-agent.service": "ExecStart=/bin/k3s agent"})
     tree.run("install")
     assert tree.files()[UNIT].endswith("[Unit]\nBefore=k3s-agent.service\n")
+
+
+@pytest.mark.parametrize(("config", "opened"), [("", True), ("reservedSystemCPUs: 0,4", False)])
+def test_kubelets_real_config_is_in_view_if_the_daemon_needs_it(tree, config, opened):
+    tree.write({"proc/9/cmdline": "kubelet\0--config=/home/k.yaml\0", "home/k.yaml": "a: 1"})
+    tree.write({CONFIG: config})
+    tree.run("install")
+    assert ("ProtectHome=read-only" in tree.files()[UNIT].splitlines()) == opened

@@ -120,6 +120,13 @@ def test_which_directories_uninstall_removes(tree, installed_at, state_dir, run_
     assert (f"Left {tree.root / state_dir}," in result.output) == left
 
 
+def test_the_target_of_a_linked_default_directory_is_left(tree):
+    tree.write({"data/nri-cpuset/precious": "x", "var/lib/x": ""})
+    (tree.root / "var/lib/nri-cpuset").symlink_to("/data/nri-cpuset")
+    assert tree.run("uninstall").exit_code == 0
+    assert "data/nri-cpuset/precious" in tree.files()
+
+
 def test_files_that_may_be_others_are_left(tree):
     tree.config = tree.root / "own.yaml"
     tree.configure(f"reservedSystemCPUs: 0,4\nstateDir: {tree.root}/data")

@@ -4,48 +4,44 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nri_plugin.config.schema import MAX_BYTES, on_host
+from nri_plugin.config.paths import HostPaths
+from nri_plugin.config.schema import MAX_BYTES
 from nri_plugin.config.userfile import is_absent, read_bounded
 from nri_plugin.errors import UserError
 
 
-@dataclass(frozen=True, slots=True)
-class HostFiles:
-    root: Path
+class HostFiles(HostPaths):
+    """Finds and reads files below `hostRoot`."""
 
     @property
     def is_live(self) -> bool:
         """Whether this is the running system, and not a directory that stands for one."""
         return self.root.resolve() == Path("/")
 
-    def path(self, name: str) -> Path:
-        return on_host(self.root, name)
-
-    def name(self, path: Path) -> str:
-        """The reverse of `path`. A path that is elsewhere keeps its name."""
-        return str("/" / path.relative_to(self.root) if path.is_relative_to(self.root) else path)
-
     def has(self, name: str) -> bool:
-        """A file that this user may not see counts, lest its settings pass for absent."""
-        return not is_absent(Path(os.path.realpath(self.path(name))))
+        """Say whether a file may exist. One that is hidden from us must not pass for absent."""
+        return not is_absent(Path(os.path.realpath(self.ours(name))))
 
     def glob(self, pattern: str) -> list[str]:
-        found = glob.glob(pattern.lstrip("/"), root_dir=self.root, recursive=True)
-        return sorted((f"/{name}" for name in found), key=lambda name: name.split("/"))
+        """Return the names that match `pattern`, in the order of a walk through the tree."""
+        directory = Path("/", re.split(r"[*?[]", pattern)[0].rpartition("/")[0])
+        rest = str(Path("/", pattern).relative_to(directory))
+        found = glob.glob(rest, root_dir=self.ours(directory), recursive=True)
+        return sorted((str(directory / name) for name in found), key=lambda name: name.split("/"))
 
     def text(self, name: str) -> str:
-        """Empty if there is no such file."""
+        """Return a file's text, which is empty if there is no such file."""
         if not self.has(name):
             return ""
-        return read_bounded(self.path(name), MAX_BYTES).decode("utf-8-sig", errors="replace")
+        return read_bounded(self.ours(name), MAX_BYTES).decode("utf-8-sig", errors="replace")
 
     def toml(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Return a TOML file's tables, or none if there is no such file."""
         try:
             return tomllib.loads(self.text(name))
         except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -58,7 +58,20 @@ _SEPARATORS = {_map: ",", _reserved_memory: ";"}
 
 
 @dataclass(frozen=True, slots=True)
+class KubeletService:
+    """The systemd service that runs kubelet."""
+
+    unit: str
+    rancher_dir: str = ""
+    """The data directory of k3s or RKE2, which also run containerd."""
+    rancher_arguments: Sequence[str] = ()
+    """The flags that k3s or RKE2 is told to pass to kubelet."""
+
+
+@dataclass(frozen=True, slots=True)
 class Kubelet:
+    """kubelet's settings, and where each comes from."""
+
     settings: Mapping[str, Any]
     files: Mapping[str, Mapping[str, Any]]
     """What each file says, in the order that they apply."""
@@ -66,38 +79,41 @@ class Kubelet:
     """The settings that flags give."""
     root: str
     """Its `--root-dir`, if it has one."""
-    unit: str
-    """The service that runs it."""
-    rancher_dir: str
-    """The data directory of k3s or RKE2, which also run containerd."""
+    missing_file: str
+    """The `--config` that it names, if that file is not there."""
 
     def sources(self, key: str) -> list[str]:
-        """Every file that sets `key`."""
+        """Return every file that sets `key`."""
         return [file for file, content in self.files.items() if key in content]
 
 
-def find_kubelet(host: HostFiles, default_file: str) -> Kubelet | None:
-    """From the running kubelet, else from its unit, else from where distributions keep it."""
-    process = find_process(host, "kubelet")
+def find_service(host: HostFiles) -> KubeletService:
     unit = _unit(host)
-    rancher_dir = ""
-    if unit in _RANCHER_UNITS:
-        rancher_dir, arguments = _rancher_arguments(host, unit)
-        files = _rancher_files(host, rancher_dir, arguments)
-        arguments = process.arguments if process else arguments
+    return _rancher_service(host, unit) if unit in _RANCHER_UNITS else KubeletService(unit)
+
+
+def find_kubelet(host: HostFiles, service: KubeletService, default_file: str) -> Kubelet | None:
+    """Read the settings of the running kubelet, else of its unit, else of the usual files."""
+    process = find_process(host, "kubelet")
+    missing = ""
+    if service.rancher_dir:
+        files = _rancher_files(host, service.rancher_dir, service.rancher_arguments)
+        arguments = process.arguments if process else service.rancher_arguments
     else:
-        arguments = process.arguments if process else command_line(host, unit)[1:]
+        arguments = process.arguments if process else _unit_arguments(host, service.unit)
         if arguments:
             file, directory = (flag_value(arguments, name) for name in ("--config", "--config-dir"))
         else:
             file = next(filter(host.has, (default_file, *_USUAL_FILES)), "")
             directory = f"{file}.d" if file else ""
-        # kubeadm names the file in the unit before `join` has written it.
-        files = ([file] if file and host.has(file) else []) + _drop_ins(host, directory)
+        if file and not host.has(file):
+            # kubeadm names the file in the unit before `join` has written it.
+            file, missing = (default_file, "") if host.has(default_file) else ("", file)
+        files = ([file] if file else []) + _drop_ins(host, directory)
         if not arguments and not files:
             return None
 
-    contents = {file: read_kubelet_config(host.path(file)) for file in files}
+    contents = {file: read_kubelet_config(host.ours(file)) for file in files}
     settings: dict[str, Any] = {}
     for content in contents.values():
         settings = merged(settings, content)
@@ -107,17 +123,18 @@ def find_kubelet(host: HostFiles, default_file: str) -> Kubelet | None:
         if (given := flag_values(arguments, flag))
     }
     root = flag_value(arguments, "--root-dir")
-    return Kubelet(settings | flags, contents, frozenset(flags), root, unit, rancher_dir)
+    return Kubelet(settings | flags, contents, frozenset(flags), root, missing)
 
 
-def find_rancher_dir(host: HostFiles) -> str:
-    """`Kubelet.rancher_dir`, found without reading kubelet's own files."""
-    unit = _unit(host)
-    return _rancher_arguments(host, unit)[0] if unit in _RANCHER_UNITS else ""
+def _unit_arguments(host: HostFiles, unit: str) -> list[str]:
+    """Return kubelet's flags in its unit, or none if a wrapper script keeps them from view."""
+    program, *arguments = command_line(host, unit) or [""]
+    direct = os.path.basename(program) == "kubelet" or flag_value(arguments, "--config")
+    return arguments if direct else []
 
 
 def _unit(host: HostFiles) -> str:
-    """RKE2 ships both of its units, so the one that is running or enabled comes first."""
+    """Pick kubelet's unit. RKE2 ships two, so one that is running or enabled comes first."""
     known = [unit for unit in ("kubelet.service", *_RANCHER_UNITS) if unit_files(host, unit)]
     return min(
         known,
@@ -133,8 +150,8 @@ def _drop_ins(host: HostFiles, directory: str) -> list[str]:
     return host.glob(f"{directory}/**/*.conf") if directory else []
 
 
-def _rancher_arguments(host: HostFiles, unit: str) -> tuple[str, list[str]]:
-    """k3s hides its command line once it runs, so this reads its unit and its config."""
+def _rancher_service(host: HostFiles, unit: str) -> KubeletService:
+    """Read the unit and the config of k3s or RKE2, since k3s hides its command line as it runs."""
     product = _RANCHER_UNITS[unit]
     command = command_line(host, unit)
     main = flag_value(command, "--config", "-c") or f"/etc/rancher/{product}/config.yaml"
@@ -143,14 +160,14 @@ def _rancher_arguments(host: HostFiles, unit: str) -> tuple[str, list[str]]:
     for file in host.glob(main) + sorted(
         host.glob(f"{main}.d/*.yaml") + host.glob(f"{main}.d/*.yml")
     ):
-        content = read_settings(host.path(file), _rancher_repeat)
+        content = read_settings(host.ours(file), _rancher_repeat)
         data_dir = str(content.get("data-dir", data_dir))
         if "kubelet-arg" in content:
             arguments = _strings(content["kubelet-arg"])
         arguments += _strings(content.get("kubelet-arg+"))
     arguments += flag_values(command, "--kubelet-arg")
     data_dir = flag_value(command, "--data-dir", "-d") or data_dir
-    return data_dir, [f"--{argument.lstrip('-')}" for argument in arguments]
+    return KubeletService(unit, data_dir, [f"--{each.lstrip('-')}" for each in arguments])
 
 
 def _rancher_repeat(key: str, earlier: object, later: object) -> object:
@@ -158,7 +175,7 @@ def _rancher_repeat(key: str, earlier: object, later: object) -> object:
 
 
 def _rancher_files(host: HostFiles, data_dir: str, arguments: Sequence[str]) -> list[str]:
-    """The drop-ins. Files named by `kubelet-arg` stand in for the copies made of them."""
+    """List kubelet's drop-ins. Files named by `kubelet-arg` stand in for the copies of them."""
     directory = f"{data_dir}/agent/etc/kubelet.conf.d"
     files = {os.path.relpath(file, directory): file for file in _drop_ins(host, directory)}
     if (file := flag_value(arguments, "--config")) and host.has(file):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
-    """A JSON merge patch: maps merge, null deletes, and anything else replaces."""
+    """Apply a JSON merge patch: maps merge, null deletes, and anything else replaces."""
     result = dict(base)
     for key, value in patch.items():
         if value is None:
@@ -20,7 +20,7 @@ def merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def table(settings: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
-    """The nested map under `keys`, or an empty one."""
+    """Return the nested map under `keys`, or an empty one."""
     for key in keys:
         inner = settings.get(key)
         settings = inner if isinstance(inner, dict) else {}

@@ -13,6 +13,8 @@ from nri_plugin.host.kernelfile import names_in, read_text
 
 Version = tuple[int, ...]
 
+_CONTAINERS = re.compile(r"kubepods|/pod[0-9a-f-]{32}|/k8s\.io/|/docker[-/]|/libpod-")
+
 
 @dataclass(frozen=True, slots=True)
 class Process:
@@ -22,26 +24,30 @@ class Process:
 
 
 def find_process(host: HostFiles, command: str) -> Process | None:
-    """The process of that name with the lowest id, but none that runs inside a container."""
-    proc = str(host.path("/proc"))
+    """Find the process of that name with the lowest id, among root's that are in no container.
+
+    Anyone can give a process any name and flags, so no other is believed.
+    """
+    proc = str(host.ours("/proc"))
     for pid in sorted(int(name) for name in names_in(proc) if name.isdecimal()):
         program, *arguments = (read_text(f"{proc}/{pid}/cmdline") or "").split("\0")
         if os.path.basename(program) == command:
             cgroup = (read_text(f"{proc}/{pid}/cgroup") or "").rpartition("::")[2]
-            if not re.search("kubepods|/docker[-/]|/libpod-", cgroup):
+            status = read_text(f"{proc}/{pid}/status") or ""
+            if not _CONTAINERS.search(cgroup) and not re.search(r"(?m)^Uid:\s*[1-9]", status):
                 return Process(pid, arguments, cgroup)
     return None
 
 
 def version_of(host: HostFiles, command: str, first_in: Sequence[str]) -> Version | None:
-    """What the host's `command --version` says."""
+    """Run the host's `command --version`, and return the version that it prints."""
     places = (*first_in, "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin")
     program = next(filter(host.has, (f"{place}/{command}" for place in places)), None)
     if program is None:
         return None
     try:
         result = subprocess.run(
-            [host.path(program), "--version"], capture_output=True, text=True, timeout=10
+            [host.ours(program), "--version"], capture_output=True, text=True, timeout=10
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
@@ -54,7 +60,7 @@ def version_in(text: str) -> Version | None:
 
 
 def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
-    """Every value given as `NAME=VALUE` or `NAME VALUE`, in order."""
+    """Return every value given as `NAME=VALUE` or `NAME VALUE`, in order."""
     found = []
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, value = word.partition("=")
@@ -64,5 +70,5 @@ def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
 
 
 def flag_value(arguments: Sequence[str], *names: str) -> str:
-    """The last value given, or nothing."""
+    """Return the last value given to the flag, or an empty one."""
     return (flag_values(arguments, *names) or [""])[-1]

@@ -27,7 +27,7 @@ class UnitSetting:
 
 
 def unit_files(host: HostFiles, unit: str) -> list[str]:
-    """The unit's file, then its drop-ins in the order that they apply."""
+    """List the unit's file, then its drop-ins in the order that they apply."""
     return _with_drop_ins(host, f"system/{unit}")
 
 
@@ -46,7 +46,7 @@ def _with_drop_ins(host: HostFiles, name: str) -> list[str]:
 
 
 def settings_of(host: HostFiles, files: Iterable[str], key: str) -> list[UnitSetting]:
-    """The values of a key that may repeat. An empty one forgets those before it."""
+    """Return the values of a key that may repeat. An empty one forgets those before it."""
     found: list[UnitSetting] = []
     for file in files:
         for name, value in _assignments(host.text(file)):
@@ -56,7 +56,7 @@ def settings_of(host: HostFiles, files: Iterable[str], key: str) -> list[UnitSet
 
 
 def command_line(host: HostFiles, unit: str) -> list[str]:
-    """The service's command, with its variables filled in. Empty if there is no such unit."""
+    """Return the service's command with its variables filled in, or none without such a unit."""
     files = unit_files(host, unit)
     environment: dict[str, str] = {}
     for setting in settings_of(host, files, "Environment"):

@@ -28,7 +28,7 @@ ESSENTIAL = ("config", "cgroup", "runtime", "nri")
 
 
 def examine(facts: NodeFacts) -> dict[str, Finding]:
-    """One broken file never hides what the other checks find."""
+    """Run every check. One that raises an error never hides what the others find."""
     findings: dict[str, Finding] = {}
     for name, check in CHECKS.items():
         try:

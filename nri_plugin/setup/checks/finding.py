@@ -17,7 +17,7 @@ class Finding:
     verdict: Verdict
     detail: str
     fix: str = ""
-    """Its indented lines are to be pasted."""
+    """What to do about it. Indented lines are to be pasted, and so are never wrapped."""
 
 
 def ok(detail: str) -> Finding:

@@ -17,21 +17,21 @@ _NOT_FOUND = warn(
 )
 
 
-def _edits(kubelet: Kubelet, changes: Mapping[str, str | None]) -> str:
-    """How to give each setting its value, or remove it, wherever it is set now."""
+def _edits(node: NodeFacts, kubelet: Kubelet, changes: Mapping[str, str | None]) -> str:
+    """Say how to give each setting its value, or remove it, wherever it is set now."""
     places: dict[str, list[str]] = {}
-    flags = "kubelet-arg" if kubelet.rancher_dir else "kubelet's flags"
+    flags = "kubelet-arg" if node.rancher_dir else "kubelet's flags"
     for key, value in changes.items():
         files = kubelet.sources(key)
         if value is not None:
             # The last word counts. k3s and RKE2 write their first file afresh at every start.
-            fallback = [] if kubelet.rancher_dir else list(kubelet.files)[:1]
+            fallback = [] if node.rancher_dir else list(kubelet.files)[:1]
             files = [] if key in kubelet.flagged else files[-1:] or fallback
         for file in files:
             line = f"remove {key}" if value is None else f"{key}: {value}"
             places.setdefault(file, []).append(line)
         if key in kubelet.flagged or (value is not None and not files):
-            flag = FLAG_OF[key].lstrip("-") if kubelet.rancher_dir else FLAG_OF[key]
+            flag = FLAG_OF[key].lstrip("-") if node.rancher_dir else FLAG_OF[key]
             unquoted = value and value.strip('"')
             line = f"remove {flag}" if value is None else f"{flag}={unquoted}"
             places.setdefault(flags, []).append(line)
@@ -41,13 +41,13 @@ def _edits(kubelet: Kubelet, changes: Mapping[str, str | None]) -> str:
     )
 
 
-def _restart(kubelet: Kubelet | None, state_files: list[str]) -> str:
-    unit = kubelet.unit if kubelet else "kubelet.service"
+def _restart(node: NodeFacts, state_files: list[str]) -> str:
+    unit = node.kubelet_service.unit
     commands = [f"systemctl restart {unit}"]
     if state_files:
         commands = [f"systemctl stop {unit}", *(f"rm -f {file}" for file in state_files)]
         commands.append(f"systemctl start {unit}")
-    if kubelet and kubelet.flagged:
+    if node.kubelet and node.kubelet.flagged:
         commands.insert(0, "systemctl daemon-reload")
     return "\n".join(f"    {command}" for command in commands)
 
@@ -55,7 +55,7 @@ def _restart(kubelet: Kubelet | None, state_files: list[str]) -> str:
 def policies(node: NodeFacts) -> Finding:
     kubelet = node.kubelet
     theirs = kubelet.settings if kubelet else {}
-    directory = (kubelet and kubelet.root) or node.host.name(node.paths.kubelet_root)
+    directory = (kubelet and kubelet.root) or str(node.host.theirs(node.paths.kubelet_root))
     changes: dict[str, str | None] = {}
     problems, state_files = [], []
     if theirs.get("cpuManagerPolicy") == "static":
@@ -71,15 +71,15 @@ def policies(node: NodeFacts) -> Finding:
         state_files.append(f"{directory}/memory_manager_state")
 
     if problems:
-        edits = _edits(kubelet, changes) if kubelet else ""
+        edits = _edits(node, kubelet, changes) if kubelet else ""
         lead = "Then" if edits else "With kubelet's cpuManagerPolicy at none"
         return fail(
             "; ".join(problems),
-            f"{edits}{lead} (pods keep running):\n{_restart(kubelet, state_files)}",
+            f"{edits}{lead} (pods keep running):\n{_restart(node, state_files)}",
         )
     if kubelet is None:
         return _NOT_FOUND
-    if kubelet.root and node.host.path(kubelet.root) != node.config.kubelet_root:
+    if kubelet.root and node.host.ours(kubelet.root) != node.config.kubelet_root:
         return fail(
             f"kubelet's directory is {kubelet.root}, which is not our kubeletRoot",
             f"In {node.config_path}, set:\n    kubeletRoot: {kubelet.root}",
@@ -103,8 +103,8 @@ def reserved_cpus(node: NodeFacts) -> Finding:
         )
     if count == len(ours):
         return ok(f"{ours}, as many as kubelet reserves")
-    fix = _edits(node.kubelet, {"reservedSystemCPUs": f'"{ours}"'})
-    fix += f"Then:\n{_restart(node.kubelet, [])}"
+    fix = _edits(node, node.kubelet, {"reservedSystemCPUs": f'"{ours}"'})
+    fix += f"Then:\n{_restart(node, [])}"
     detail = (
         f"we reserve {ours}, but kubelet reserves {f'{float(amount):g} CPUs' if count else 'none'}"
     )

@@ -23,7 +23,7 @@ def _dotted(version: Version) -> str:
 
 
 def _unit(node: NodeFacts) -> str:
-    return node.kubelet.unit if node.rancher_dir and node.kubelet else UNIT
+    return node.kubelet_service.unit if node.rancher_dir else UNIT
 
 
 def edit_containerd(node: NodeFacts, change: str) -> str:
@@ -81,7 +81,7 @@ def nri(node: NodeFacts) -> Finding:
     if not problem:
         return ok(f"the runtime listens on {path}")
     theirs = str(containerd.nri.get("socket_path") or Config().nri_socket)
-    if theirs.removeprefix("/var") != node.host.name(path).removeprefix("/var"):
+    if theirs.removeprefix("/var") != str(node.host.theirs(path)).removeprefix("/var"):
         fix = f"containerd's socket is elsewhere. In {node.config_path}, set:\n"
         fix += f"    nriSocket: {theirs}"
     else:
@@ -91,7 +91,7 @@ def nri(node: NodeFacts) -> Finding:
 
 
 def _unreachable(path: Path) -> str:
-    """Hangs up at once: the runtime admits plugins one at a time."""
+    """Say why the socket does not answer. This hangs up at once, so as to hold up no plugin."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(2)
         try:
@@ -138,7 +138,7 @@ def _cpus(listed: str) -> CpuSet:
 
 
 def _running_affinity(node: NodeFacts, usable: CpuSet) -> CpuSet | None:
-    """containerd's mask, if it is narrower than its cgroup's cpuset explains."""
+    """Return containerd's mask, if it is narrower than its cgroup's cpuset explains."""
     process = node.containerd.process
     if process is None:
         return None

@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.host.discovery.files import HostFiles
-from nri_plugin.host.discovery.kubelet import find_kubelet
+from nri_plugin.host.discovery.kubelet import find_kubelet, find_service
 from tests.trees import write_tree
 
 DEFAULT = "/var/lib/kubelet/config.yaml"
@@ -20,6 +20,11 @@ KUBEADM = {
     """,
     "k.yaml": "{reservedSystemCPUs: '1', cgroupDriver: systemd}",
 }
+
+
+def found(root, files):
+    host = HostFiles(write_tree(root, files))
+    return find_kubelet(host, find_service(host), DEFAULT)
 
 
 def running(*arguments):
@@ -79,6 +84,21 @@ def running(*arguments):
             {"a": 1, "b": 2},
             id="EKS",
         ),
+        pytest.param(
+            running("--reserved-cpus=7") | {"proc/50/status": "Uid:\t1000\t1000", DEFAULT: "a: 1"},
+            {"a": 1},
+            id="nor is a user's process of that name",
+        ),
+        pytest.param(
+            {"etc/systemd/system/kubelet.service": "ExecStart=/bin/wrap start", DEFAULT: "a: 1"},
+            {"a": 1},
+            id="a wrapper's arguments are not kubelet's",
+        ),
+        pytest.param(
+            running("--config=/out/of/view") | {DEFAULT: "a: 1"},
+            {"a": 1},
+            id="kubeletConfig stands in for a file that is not there",
+        ),
         pytest.param({"home/kubernetes/kubelet-config.yaml": "a: 1"}, {"a": 1}, id="GKE"),
         pytest.param(
             {
@@ -118,7 +138,7 @@ def running(*arguments):
     ],
 )
 def test_settings(files, settings, tmp_path):
-    assert find_kubelet(HostFiles(write_tree(tmp_path, files)), DEFAULT).settings == settings
+    assert found(tmp_path, files).settings == settings
 
 
 def test_of_rke2s_units_the_enabled_one_counts(tmp_path):
@@ -127,10 +147,8 @@ def test_of_rke2s_units_the_enabled_one_counts(tmp_path):
         "usr/lib/systemd/system/rke2-agent.service": "",
         "etc/systemd/system/multi-user.target.wants/rke2-agent.service": "",
     }
-    assert (
-        find_kubelet(HostFiles(write_tree(tmp_path, files)), DEFAULT).unit == "rke2-agent.service"
-    )
+    assert find_service(HostFiles(write_tree(tmp_path, files))).unit == "rke2-agent.service"
 
 
 def test_a_node_without_kubelet(tmp_path):
-    assert find_kubelet(HostFiles(tmp_path), DEFAULT) is None
+    assert found(tmp_path, {}) is None
