@@ -13,10 +13,10 @@ from nri_plugin.cli.options import config_option, echo_json, echo_warning, json_
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
+from nri_plugin.manifests.cri import container_resources, pod_sandbox
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.nri.messages import pod_spec, size_of
 from nri_plugin.placement.resources import HUGEPAGES
-from nri_plugin.simulation.messages import linux_resources, pod_message
 
 MAX_CONTAINERS = 2000
 
@@ -53,12 +53,12 @@ def plan(manifests: tuple[str, ...], config_path: Path | None, as_json: bool) ->
 
 
 def _as_the_runtime_tells(pod: PodManifest) -> object:
-    """Through NRI's own messages, so that sizes are rounded exactly as real ones are."""
-    spec = pod_spec(pod_message(pod, uid="", sandbox_id="", cgroup="", cgroups_path="", pid=0))
+    """Describe a pod to the daemon. NRI's messages round its sizes exactly as real ones are."""
+    spec = pod_spec(pod_sandbox(pod))
     spec.qos = pod.qos
     spec.hugepages = {k: v for k, v in pod.need.scalars.items() if k.startswith(HUGEPAGES)}
     containers = [
-        (each.name, size_of(linux_resources(*pod.enforced(each))), each.role.value)
+        (each.name, size_of(container_resources(pod, each)), each.role.value)
         for each in pod.containers
     ]
     return asdict(spec), containers

@@ -12,9 +12,11 @@ _T = TypeVar("_T")
 
 
 class Field:
+    """Reads a YAML value as a mapping, a list or a scalar. Its errors name its file and path."""
+
     def __init__(self, value: object, source: str, path: str = "") -> None:
         self.value = value
-        """None if it is absent."""
+        """The value as it was parsed, or None for a field that is absent."""
         self.source, self.path = source, path
         self._spellings: dict[str, list[str]] = {}
         for key in value if isinstance(value, dict) else ():
@@ -24,7 +26,7 @@ class Field:
         return self.value is not None
 
     def __getitem__(self, name: str) -> Field:
-        """The member of that name, in any letter case."""
+        """Return the member of that name, in any letter case."""
         key, *others = self._spellings.get(name.casefold(), [name])
         if others:
             raise self.error(f"has {name} twice")

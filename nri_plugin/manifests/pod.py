@@ -26,17 +26,20 @@ class ContainerManifest:
 
 @dataclass(frozen=True, slots=True)
 class PodManifest:
+    """One pod's name, annotations and resources, and the class and totals that follow from them."""
+
     name: str
     containers: tuple[ContainerManifest, ...]
-    """In the order in which they start."""
+    """Init containers, sidecars and app containers, in the order in which they start."""
     namespace: str = "default"
     annotations: Mapping[str, str] = field(default_factory=dict)
     requests: Resources = NOTHING
-    """Pod-level resources (`spec.resources`), as is `limits`."""
+    """The pod-level requests, from `spec.resources`."""
     limits: Resources = NOTHING
+    """The pod-level limits."""
     overhead: Resources = NOTHING
     deleted: bool = False
-    """It has ended, has a `deletionTimestamp` or was scaled away. It may have no containers."""
+    """Whether the pod has ended, is being deleted or was scaled away. Then only `key` counts."""
 
     @property
     def key(self) -> str:
@@ -59,12 +62,12 @@ class PodManifest:
 
     @property
     def total_requests(self) -> Resources:
-        """Without the overhead."""
+        """The most that the pod requests at any one time, without its overhead."""
         return overlaid(self._peak(lambda container: container.requests), self.requests)
 
     @property
     def total_limits(self) -> Resources:
-        """Without the overhead. One container without a limit leaves the pod without it."""
+        """The pod's limits, without its overhead. It has none where one container has none."""
         peak = self._peak(lambda container: container.limits)
         millicpus = peak.millicpus if all(c.limits.millicpus for c in self.containers) else 0
         memory = peak.memory if all(c.limits.memory for c in self.containers) else 0
@@ -72,14 +75,14 @@ class PodManifest:
 
     @property
     def need(self) -> Resources:
-        """What kubelet admits it by."""
+        """The requests plus the overhead, which kubelet must find room for to admit the pod."""
         return self.total_requests + self.overhead
 
     def container(self, name: str) -> ContainerManifest:
         return {container.name: container for container in self.containers}[name]
 
     def enforced(self, container: ContainerManifest) -> tuple[Resources, Resources]:
-        """The requests and limits that kubelet hands to the runtime when it creates `container`.
+        """Return the requests and limits with which kubelet creates `container`.
 
         A missing limit is the pod's, and so is a CPU request that is missing too.
         """
@@ -95,7 +98,7 @@ class PodManifest:
 
 
 def overlaid(base: Resources, top: Resources) -> Resources:
-    """`base`, with every amount that `top` has taken from there."""
+    """Return the amounts of `top`, and those of `base` where `top` has none."""
     return Resources(
         top.millicpus or base.millicpus, top.memory or base.memory, {**base.scalars, **top.scalars}
     )

@@ -40,7 +40,7 @@ class _Identity(NamedTuple):
 def read_pods(
     sources: Sequence[str | Path], warn: Callable[[str], None] = lambda _: None
 ) -> list[PodManifest]:
-    """The pods of these files (`-` is standard input), in order. A pod may appear again.
+    """Read the pods of these files (`-` is standard input), in order. A pod may appear again.
 
     Replicas are named `NAME-0`, `NAME-1` and so on. When a workload appears again with fewer, the
     rest follow it as `deleted`.

@@ -62,7 +62,7 @@ def read_pod(template: Field, name: str, namespace: str) -> PodManifest:
 
 
 def read_amount(name: str, quantity: str) -> tuple[str, int]:
-    """A resource's usual name, and its amount in our units. Raises ValueError."""
+    """Return a resource's usual name and its amount (millicpus for CPUs), or raise ValueError."""
     folded = name.casefold()
     if folded in (CPU, MEMORY, _STORAGE):
         name = folded

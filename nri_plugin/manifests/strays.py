@@ -11,7 +11,7 @@ from nri_plugin.manifests.pod import PodManifest
 
 
 def stray_annotations(workload: Field, pod: PodManifest) -> Iterator[str]:
-    """A warning for each. `workload` is the object that `pod` comes from, which may be a Pod."""
+    """Yield a warning for each stray annotation of `pod`, and of the object that it comes from."""
     names = [container.name for container in pod.containers]
     for key in filter(is_ours, pod.annotations):
         _, target = split_key(key)

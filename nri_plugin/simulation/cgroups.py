@@ -1,34 +1,42 @@
 """cgroup v2 as kubelet and runc lay it out, in an ordinary directory.
 
 Nothing happens here when a file is written, so what the kernel would make of the files is worked
-out when it is asked for. For the same reason only the root has `cpuset.*.effective` files.
+out when it is asked for. For the same reason only the cgroups above `kubepods`, which the daemon
+never writes, have `cpuset.*.effective` files, and every cgroup has the cpuset controller at once.
 """
 
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Qos
+from nri_plugin.manifests.cri import MAX_SHARES, MIN_SHARES
 from nri_plugin.placement.quantity import format_bytes
 from nri_plugin.placement.resources import hugepage_name
 from nri_plugin.simulation.files import remove_tree, write_files
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine
 
+MAX_WEIGHT = 10000
+
+_WRITE_TIMEOUT_S = 2.0
 _CONTROLLERS = "cpuset cpu io memory hugetlb pids"
 _POPULATED = {"cgroup.events": "populated 1\nfrozen 0"}
 _UNPOPULATED = {"cgroup.events": "populated 0\nfrozen 0"}
 _NEW_CGROUP = {
     "cgroup.controllers": _CONTROLLERS,
-    "cgroup.subtree_control": "",
+    "cgroup.subtree_control": _CONTROLLERS,
     **_UNPOPULATED,
     "cgroup.threads": "",
     "cpu.max": f"max {DEFAULT_PERIOD_US}",
+    "cpu.weight": "100",
+    "cpuset.cpus": "",
+    "cpuset.mems": "",
 }
-_CPUSET_FILES = {"cpuset.cpus": "", "cpuset.mems": ""}
 _PARTITION_FILES = {"cpuset.cpus.exclusive": "", "cpuset.cpus.partition": "member"}
 _QOS_NAMES = {Qos.GUARANTEED: [], Qos.BURSTABLE: ["burstable"], Qos.BEST_EFFORT: ["besteffort"]}
 
@@ -39,14 +47,21 @@ class Driver(StrEnum):
 
 
 def kernel_page_size(page_bytes: int) -> str:
-    """`2MB` for 2097152."""
+    """Name a page size as the kernel does: `2MB` for 2097152."""
     return format_bytes(page_bytes).replace("i", "B")
 
 
 class CgroupTree:
     """Cgroups are named by their path below the root, such as `kubepods/burstable`."""
 
-    def __init__(self, host_root: Path, machine: Machine, driver: Driver, partitions: bool) -> None:
+    def __init__(
+        self,
+        host_root: Path,
+        machine: Machine,
+        driver: Driver,
+        partitions: bool,
+        cgroup_root: str = "",
+    ) -> None:
         self.root = host_root / "sys/fs/cgroup"
         self.driver = driver
         self.online = machine.online
@@ -55,10 +70,16 @@ class CgroupTree:
         self._proc = host_root / "proc"
         self._trash = host_root / ".removed"
         self._partitions = partitions
-        self._cpuset_files = _CPUSET_FILES | (_PARTITION_FILES if partitions else {})
+        self._new_files = _NEW_CGROUP | (_PARTITION_FILES if partitions else {})
+        self._kubepods = [*filter(None, cgroup_root.split("/")), "kubepods"]
+        self._above_kubepods = _lineage(self.qos_cgroup(Qos.GUARANTEED))[:-1]
         self._thread_ids = itertools.count(1000)
         self._threads: dict[str, list[int]] = {}
-        self._scopes_below: dict[str, int] = {}
+        """For each container's or sandbox's cgroup."""
+        self._populated_below: dict[str, int] = {}
+        self._periods: dict[str, int] = {}
+        self._last_read: dict[str, dict[str, str]] = {}
+        self._cut_short: set[tuple[Path, int]] = set()
         write_files(
             self.root,
             {
@@ -67,19 +88,25 @@ class CgroupTree:
                 "cpuset.mems.effective": self.memory_nodes,
             },
         )
-        write_files(self.root / self.qos_cgroup(Qos.GUARANTEED), _NEW_CGROUP | self._cpuset_files)
-        # The cpuset controller reaches these two only when the first process below them starts.
-        for qos in (Qos.BURSTABLE, Qos.BEST_EFFORT):
-            write_files(self.root / self.qos_cgroup(qos), _NEW_CGROUP)
+        for cgroup in self._above_kubepods:
+            self._make(cgroup, {"cpuset.mems.effective": self.memory_nodes})
+        self.reset()
+
+    def reset(self) -> None:
+        """End every process, and leave `kubepods` as kubelet makes it after a boot."""
+        for cgroup in [*self._threads, *self._periods, self.qos_cgroup(Qos.GUARANTEED)]:
+            self.remove(cgroup)
+        for qos in _QOS_NAMES:
+            self._make(self.qos_cgroup(qos))
 
     def qos_cgroup(self, qos: Qos) -> str:
-        return self._path(["kubepods", *_QOS_NAMES[qos]])
+        return self._path([*self._kubepods, *_QOS_NAMES[qos]])
 
     def pod_cgroup(self, qos: Qos, uid: str) -> str:
-        return self._path(["kubepods", *_QOS_NAMES[qos], f"pod{uid}"])
+        return self._path([*self._kubepods, *_QOS_NAMES[qos], f"pod{uid}"])
 
     def scope(self, pod_cgroup: str, container_id: str) -> tuple[str, str]:
-        """A container's cgroup, and the runtime's name for it (`cgroups_path`)."""
+        """Return a container's cgroup, and the runtime's name for it (`cgroups_path`)."""
         if self.driver is Driver.CGROUPFS:
             return f"{pod_cgroup}/{container_id}", f"/{pod_cgroup}/{container_id}"
         return (
@@ -87,19 +114,23 @@ class CgroupTree:
             f"{pod_cgroup.rpartition('/')[2]}:cri-containerd:{container_id}",
         )
 
-    def make_pod(self, cgroup: str, quota: int, scalars: Mapping[str, int]) -> None:
+    def make_pod(self, cgroup: str, scalars: Mapping[str, int]) -> None:
         hugetlb = {
             f"hugetlb.{kernel_page_size(size)}.max": scalars.get(hugepage_name(size), 0)
             for size in self.page_sizes
         }
-        write_files(self.root / cgroup, {**_NEW_CGROUP, **hugetlb})
-        self.set_quota(cgroup, quota)
+        self._make(cgroup, hugetlb)
+
+    def make_scope(self, scope: str) -> None:
+        """Make a container's cgroup, and leave it empty."""
+        self._make(scope, {"cgroup.subtree_control": ""})
+        self._threads[scope] = []
 
     def start_process(self, scope: str) -> int:
         """Make a container's cgroup, with one process in it, and return the pid."""
-        write_files(self.root / scope, _NEW_CGROUP | self._cpuset_files | _POPULATED)
+        self._make(scope, {"cgroup.subtree_control": "", **_POPULATED})
         self._threads[scope] = []
-        self._count_scope(scope, +1)
+        self._count_populated(scope, +1)
         return self.start_thread(scope, self.online)
 
     def start_thread(self, scope: str, affinity: CpuSet) -> int:
@@ -116,59 +147,113 @@ class CgroupTree:
 
     def remove(self, cgroup: str) -> None:
         remove_tree(self.root / cgroup, self._trash)
-        if cgroup in self._threads:
-            for thread in self._threads.pop(cgroup):
+        self._periods.pop(cgroup, None)
+        self._last_read.pop(cgroup, None)
+        if threads := self._threads.pop(cgroup, None):
+            for thread in threads:
                 remove_tree(self._proc / str(thread), self._trash)
-            self._count_scope(cgroup, -1)
+            self._count_populated(cgroup, -1)
 
     def set_online(self, online: CpuSet) -> None:
         self.online = online
         write_files(self.root, {"cpuset.cpus.effective": online})
+        for cgroup in self._above_kubepods:
+            self.write(cgroup, "cpuset.cpus.effective", self.effective_cpus(cgroup))
 
-    def set_quota(self, cgroup: str, quota: int) -> None:
-        self.write(cgroup, "cpu.max", f"{quota if quota > 0 else 'max'} {DEFAULT_PERIOD_US}")
+    def confine_cgroup_root(self, cpus: CpuSet) -> None:
+        """Put a cpuset on kubelet's `cgroupRoot`, which must not be the root itself."""
+        self.write(self._above_kubepods[-1], "cpuset.cpus", cpus)
+        self.set_online(self.online)
+
+    def set_shares(self, cgroup: str, shares: int) -> None:
+        """Write `cpu.weight` by the formula of kubelet, and of runc before 1.3.2."""
+        weight = 1 + (shares - MIN_SHARES) * (MAX_WEIGHT - 1) // (MAX_SHARES - MIN_SHARES)
+        self.write(cgroup, "cpu.weight", weight)
+
+    def set_quota(self, cgroup: str, quota: int, period: int = 0) -> None:
+        """Write `cpu.max` as kubelet and runc do. A period of 0 keeps their last one."""
+        period = self._periods[cgroup] = period or self._periods.get(cgroup, DEFAULT_PERIOD_US)
+        self.write(cgroup, "cpu.max", f"{quota if quota > 0 else 'max'} {period}")
+
+    def set_quota_per_second(self, cgroup: str, microseconds: int | None) -> None:
+        """Write `cpu.max` as systemd does. Without a quota, it writes its default period."""
+        if microseconds is None:
+            self.write(cgroup, "cpu.max", f"max {DEFAULT_PERIOD_US}")
+        else:
+            period = self._periods.get(cgroup, DEFAULT_PERIOD_US)
+            self.set_quota(cgroup, microseconds * period // 1_000_000)
 
     def write(self, cgroup: str, name: str, content: object) -> None:
         write_files(self.root / cgroup, {name: content})
+        self._last_read.setdefault(cgroup, {})[name] = f"{content}\n"
 
     def read(self, cgroup: str, name: str) -> str:
-        """The file's first line, or nothing. More is the tail of a write still in progress."""
+        """Return the file's first line, or nothing if there is no such file.
+
+        Every value ends in a newline, so a file of no bytes is being written. If its writer
+        never finishes, the last value seen stands, as the old one would in the kernel.
+        """
+        path = self.root / cgroup / name
         try:
-            text = (self.root / cgroup / name).read_text()
+            text = path.read_text() or self._await_write(path)
         except FileNotFoundError:
             return ""
-        return text.partition("\n")[0].strip()
+        known = self._last_read.setdefault(cgroup, {})
+        known[name] = text or known.get(name) or self._new_files.get(name, "")
+        return known[name].partition("\n")[0].strip()
 
     def quota(self, cgroup: str) -> int | None:
-        """Its own limit, in microseconds a period."""
+        """Return the cgroup's own limit, in microseconds a period."""
         quota = self.read(cgroup, "cpu.max").partition(" ")[0]
         return None if quota in ("max", "") else int(quota)
 
     def effective_cpus(self, cgroup: str) -> CpuSet:
-        """The CPUs that its processes may run on."""
-        available = self.online
-        if self._partitions:
-            if own := self._partition(cgroup):
-                return own
-            available -= CpuSet.union(map(self._partition, list(self._threads)))
-        return self._inherited(cgroup, "cpuset.cpus", available)
+        """Return the CPUs that the cgroup's processes may run on, by the kernel's rules.
+
+        A partition has its CPUs whatever the cpusets above it say, and nobody else has them.
+        """
+        levels, available = _lineage(cgroup), self.online
+        candidates = [*self._populated_below, *self._threads] if self._partitions else []
+        partitions = {each: cpus for each in candidates if (cpus := self._partition(each))}
+        for depth, level in enumerate(_lineage(cgroup), start=1):
+            if level in partitions:
+                levels, available = _lineage(cgroup)[depth:], partitions.pop(level)
+        taken = CpuSet.union(partitions.values())
+        return self._inherited(levels, "cpuset.cpus", available - taken)
 
     def effective_mems(self, cgroup: str) -> NodeSet:
-        return self._inherited(cgroup, "cpuset.mems", self.memory_nodes)
+        return self._inherited(_lineage(cgroup), "cpuset.mems", self.memory_nodes)
 
-    def _inherited(self, cgroup: str, name: str, effective: CpuSet) -> CpuSet:
-        for level in _lineage(cgroup):
-            # A set that is empty, or wholly outside the parent's, stands for the parent's.
+    def _inherited(self, levels: list[str], name: str, effective: CpuSet) -> CpuSet:
+        for level in levels:
+            # A set that is empty, offline or wholly outside the parent's stands for the parent's.
             effective = (CpuSet.parse(self.read(level, name)) & effective) or effective
         return effective
 
-    def _partition(self, scope: str) -> CpuSet:
-        if self.read(scope, "cpuset.cpus.partition") not in ("root", "isolated"):
+    def _partition(self, cgroup: str) -> CpuSet:
+        if self.read(cgroup, "cpuset.cpus.partition") not in ("root", "isolated"):
             return EMPTY
         cpus = self.online
-        for level in _lineage(scope):
+        for level in _lineage(cgroup):
             cpus &= CpuSet.parse(self.read(level, "cpuset.cpus.exclusive"))
         return cpus
+
+    def _await_write(self, path: Path) -> str:
+        """Return what is being written to an emptied file, or nothing if the write never comes."""
+        emptied = path, path.stat().st_mtime_ns
+        deadline = time.monotonic() + _WRITE_TIMEOUT_S
+        while not (text := path.read_text()) and emptied not in self._cut_short:
+            if time.monotonic() > deadline:
+                self._cut_short.add(emptied)
+            time.sleep(0.001)
+        return text
+
+    def _make(self, cgroup: str, more: Mapping[str, object] | None = None) -> None:
+        """Make a cgroup, which appears with all of its files at once."""
+        draft = self._trash.with_name(".new")
+        write_files(draft, {**self._new_files, **(more or {})})
+        draft.rename(self.root / cgroup)
+        self._last_read.pop(cgroup, None)
 
     def _path(self, names: list[str]) -> str:
         if self.driver is Driver.CGROUPFS:
@@ -179,27 +264,15 @@ class CgroupTree:
     def _list_threads(self, scope: str) -> None:
         self.write(scope, "cgroup.threads", "\n".join(map(str, self._threads[scope])))
 
-    def _count_scope(self, scope: str, change: int) -> None:
+    def _count_populated(self, scope: str, change: int) -> None:
         for level in _lineage(scope)[:-1]:
-            before = self._scopes_below.pop(level, 0)
+            before = self._populated_below.pop(level, 0)
             if before + change:
-                self._scopes_below[level] = before + change
-            if not before:
-                self._enable_cpuset(level)
-                write_files(self.root / level, _POPULATED)
-            elif not before + change:
-                write_files(self.root / level, _UNPOPULATED)
-
-    def _enable_cpuset(self, cgroup: str) -> None:
-        self.write(cgroup, "cgroup.subtree_control", _CONTROLLERS)
-        for name, content in self._cpuset_files.items():
-            try:
-                with (self.root / cgroup / name).open("x") as file:
-                    file.write(f"{content}\n")
-            except FileExistsError:
-                continue  # The daemon was first, and what it wrote stays.
+                self._populated_below[level] = before + change
+            if not (before and before + change):
+                write_files(self.root / level, _UNPOPULATED if before else _POPULATED)
 
 
 def _lineage(cgroup: str) -> list[str]:
-    """`a`, `a/b`, `a/b/c`."""
+    """List a cgroup's ancestors and itself: `a`, `a/b`, `a/b/c`."""
     return list(itertools.accumulate(cgroup.split("/"), "{}/{}".format))

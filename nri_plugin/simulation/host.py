@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import shutil
+import uuid
 from pathlib import Path
 
+from nri_plugin.manifests.cri import DEFAULT_CFS, Cfs
 from nri_plugin.simulation.cgroups import CgroupTree, Driver
 from nri_plugin.simulation.files import write_files
 from nri_plugin.topology.cpuset import CpuSet, NodeSet
@@ -20,11 +22,14 @@ class HostTree:
         machine: Machine,
         driver: Driver = Driver.SYSTEMD,
         partitions: bool = False,
+        cfs: Cfs = DEFAULT_CFS,
+        cgroup_root: str = "",
     ) -> None:
         self.root = root
         self.machine = machine
         self.online = machine.online
-        self.cgroups = CgroupTree(root, machine, driver, partitions)
+        self.cfs = cfs
+        self.cgroups = CgroupTree(root, machine, driver, partitions, cgroup_root)
         self._cpu_dir = root / "sys/devices/system/cpu"
         self._node_dir = root / "sys/devices/system/node"
         possible = f"0-{max(machine.cpus)}"
@@ -43,10 +48,26 @@ class HostTree:
         total_kib = sum(node.memory_bytes for node in machine.numa.values()) >> 10
         write_files(root / "proc", meminfo=f"MemTotal:       {total_kib} kB")
         write_files(root / "proc/sys/kernel", osrelease="6.18.0")
-        write_files(
-            root / "var/lib/kubelet",
-            {"config.yaml": f"kind: KubeletConfiguration\ncgroupDriver: {driver}"},
-        )
+        self._write_boot_id()
+        kubelet = ["kind: KubeletConfiguration", f"cgroupDriver: {driver}"]
+        if cfs != DEFAULT_CFS:
+            kubelet.append(f"cpuCFSQuota: {str(cfs.enabled).lower()}")
+            kubelet.append(f"cpuCFSQuotaPeriod: {cfs.period_us / 1000:g}ms")
+        if cgroup_root:
+            kubelet.append(f"cgroupRoot: {cgroup_root}")
+        write_files(root / "var/lib/kubelet", {"config.yaml": "\n".join(kubelet)})
+
+    def reboot(self) -> None:
+        """End every process, and start again with a new boot id and all CPUs and pages."""
+        self.cgroups.reset()
+        self.bring_online(self.machine.online)
+        for node in self.machine.numa.values():
+            for page_bytes, pages in node.hugepages.items():
+                self.set_free_hugepages(node.id, page_bytes, pages)
+        self._write_boot_id()
+
+    def set_free_hugepages(self, node: int, page_bytes: int, pages: int) -> None:
+        write_files(self._hugepages_dir(node, page_bytes), free_hugepages=pages)
 
     def take_offline(self, cpus: CpuSet) -> None:
         self.online -= cpus
@@ -59,6 +80,12 @@ class HostTree:
     def bring_online(self, cpus: CpuSet) -> None:
         self.online |= cpus & self.machine.online
         self._write_cpus(self.online)
+
+    def _write_boot_id(self) -> None:
+        write_files(self.root / "proc/sys/kernel/random", boot_id=uuid.uuid4())
+
+    def _hugepages_dir(self, node: int, page_bytes: int) -> Path:
+        return self._node_dir / f"node{node}/hugepages/hugepages-{page_bytes >> 10}kB"
 
     def _write_cpus(self, online: CpuSet) -> None:
         machine = self.machine
@@ -103,9 +130,7 @@ class HostTree:
         )
         for size, pages in node.hugepages.items():
             write_files(
-                directory / f"hugepages/hugepages-{size >> 10}kB",
-                nr_hugepages=pages,
-                free_hugepages=pages,
+                self._hugepages_dir(node.id, size), nr_hugepages=pages, free_hugepages=pages
             )
         for cpu in self.machine.cpus_by_node.get(node.id, ()):
             (self._cpu_dir / f"cpu{cpu}").mkdir(exist_ok=True)

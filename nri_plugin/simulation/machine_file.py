@@ -52,7 +52,7 @@ def bundled_machines() -> list[str]:
 
 
 def load_machine(name_or_path: str) -> Machine:
-    """A bundled machine by its name, or one from a JSON file."""
+    """Load a bundled machine by its name, or any machine from a JSON file."""
     names = bundled_machines()
     path = _BUNDLED / f"{name_or_path}.json" if name_or_path in names else Path(name_or_path)
     if is_absent(path):
@@ -93,7 +93,7 @@ def _machine(file: _File) -> Machine:
 
 
 def machine_json(machine: Machine) -> dict[str, Any]:
-    """The form that `load_machine` reads. Keys for what the machine lacks are left out."""
+    """Describe a machine in the form that `load_machine` reads, without keys for what it lacks."""
     file = _File(
         machine.name,
         [_Cpu(c.id, c.core, c.l3, c.numa, c.socket, c.slow) for c in machine.cpus.values()],

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Device, Qos
-from nri_plugin.manifests.pod import PodManifest
-from nri_plugin.placement.resources import Resources
+from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import nri_unread_pb2 as unread
 
-_MIN_SHARES, _MAX_SHARES = 2, 262144
-_MIN_QUOTA_US = 1000
 _OOM_SCORES = {Qos.GUARANTEED: -997, Qos.BURSTABLE: 992, Qos.BEST_EFFORT: 1000}
 _CRI = "io.kubernetes.cri"
 _SANDBOXES = "containerd/io.containerd.grpc.v1.cri/sandboxes"
@@ -36,21 +32,6 @@ _ENVIRONMENT = (
 )
 
 
-def cpu_quota(millicpus: int) -> int:
-    return millicpus and max(_MIN_QUOTA_US, millicpus * DEFAULT_PERIOD_US // 1000)
-
-
-def linux_resources(requests: Resources, limits: Resources) -> nri.LinuxResources:
-    """As kubelet sends them: what has no limit is present, and zero."""
-    resources = nri.LinuxResources()
-    shares = requests.millicpus * 1024 // 1000
-    resources.cpu.shares.value = min(max(shares, _MIN_SHARES), _MAX_SHARES)
-    resources.cpu.quota.value = cpu_quota(limits.millicpus)
-    resources.cpu.period.value = DEFAULT_PERIOD_US
-    resources.memory.limit.value = limits.memory
-    return resources
-
-
 def overlay(spec: nri.LinuxResources, change: nri.LinuxResources) -> None:
     """Change `spec` as containerd does, for which zero and empty mean "leave it"."""
     for name in ("shares", "quota", "period"):
@@ -62,14 +43,11 @@ def overlay(spec: nri.LinuxResources, change: nri.LinuxResources) -> None:
         spec.memory.limit.value = change.memory.limit.value
 
 
-def pod_message(
-    manifest: PodManifest, uid: str, sandbox_id: str, cgroup: str, cgroups_path: str, pid: int
-) -> nri.PodSandbox:
-    total = linux_resources(manifest.total_requests, manifest.total_limits)
-    pod = nri.PodSandbox(id=sandbox_id, name=manifest.name, uid=uid, namespace=manifest.namespace)
+def complete_sandbox(pod: nri.PodSandbox, cgroup: str, cgroups_path: str, pid: int) -> None:
+    """Add to a sandbox, which has its names and sizes, what does not come from its manifest."""
+    total, uid = pod.linux.pod_resources, pod.uid
     pod.annotations.update(
         {
-            **manifest.annotations,
             **_sandbox_annotations(pod),
             "kubernetes.io/config.source": "api",
             "kubernetes.io/config.seen": "2026-01-01T00:00:00.000000000Z",
@@ -82,10 +60,6 @@ def pod_message(
             f"{_CRI}.sandbox-cpu-period": str(total.cpu.period.value),
         }
     )
-    pod.linux.pod_resources.CopyFrom(total)
-    pod.linux.pod_overhead.SetInParent()
-    if manifest.overhead:
-        pod.linux.pod_overhead.CopyFrom(linux_resources(manifest.overhead, manifest.overhead))
     pod.linux.cgroup_parent = f"/{cgroup}"
     pod.linux.cgroups_path = cgroups_path
     rest = unread.PodSandbox(labels=_labels(pod), pid=pid, ips=["10.88.0.2"])
@@ -93,7 +67,6 @@ def pod_message(
         rest.linux.namespaces.add(type=kind)
     rest.linux.namespaces.add(type="network", path=f"/var/run/netns/cni-{uid}")
     pod.MergeFromString(rest.SerializeToString())
-    return pod
 
 
 def container_message(
@@ -105,7 +78,7 @@ def container_message(
     restarts: int,
     devices: Iterable[Device],
 ) -> nri.Container:
-    """Everything but its resources."""
+    """Describe a container, except for its resources."""
     container = nri.Container(id=container_id, pod_sandbox_id=pod.id, name=name)
     container.annotations.update(
         {

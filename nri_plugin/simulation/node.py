@@ -22,6 +22,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from nri_plugin.allocation.workload import Device, Qos
+from nri_plugin.manifests.cri import DEFAULT_CFS, Cfs
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.simulation.cgroups import Driver
 from nri_plugin.simulation.host import HostTree
@@ -38,10 +39,13 @@ COMMAND = (sys.executable, "-P", "-m", "nri_plugin")
 _LOOPBACK = "127.0.0.1"
 # A socket's path has 107 bytes at most, and kubelet's lies 70 below the directory chosen here.
 _LONGEST_PARENT = 36
+_RECONNECT_TIMEOUT_S = 60.0
 _ROOM_BYTES = 1 << 30
 
 
 class SimulatedNode:
+    """Runs pods as kubelet would, and gives access to the daemon and to what it has written."""
+
     def __init__(self, directory: Path, host: HostTree, runtime: Runtime) -> None:
         self.directory = directory
         self.host = host
@@ -69,26 +73,58 @@ class SimulatedNode:
         self.config_path.write_text(json.dumps({**own, **settings}, indent=2))
 
     def add(
-        self, manifest: PodManifest, devices: Mapping[str, Sequence[Device]] | None = None
+        self,
+        manifest: PodManifest,
+        devices: Mapping[str, Sequence[Device]] | None = None,
+        *,
+        gvisor: bool = False,
     ) -> Pod:
         """Start the pod's sandbox, and none of its containers."""
-        return Pod(self.runtime, manifest, devices)
+        return Pod(self.runtime, manifest, devices, self.host.cfs, gvisor)
 
     def run(
-        self, manifest: PodManifest, devices: Mapping[str, Sequence[Device]] | None = None
+        self,
+        manifest: PodManifest,
+        devices: Mapping[str, Sequence[Device]] | None = None,
+        *,
+        gvisor: bool = False,
     ) -> Pod:
-        pod = self.add(manifest, devices)
+        pod = self.add(manifest, devices, gvisor=gvisor)
         pod.start()
         return pod
 
     def shared_cpus(self) -> CpuSet:
-        """Where a Burstable container would run."""
+        """Return the CPUs on which a Burstable container would run."""
         return self.cgroups.effective_cpus(self.cgroups.qos_cgroup(Qos.BURSTABLE))
 
     def reconnect(self) -> None:
         """Hang up on the plugin, and wait until it is back."""
         self.port.disconnect()
         wait_until(lambda: self.port.connected)
+
+    def restart_runtime(self, forget_updates: bool = False) -> None:
+        """Restart the runtime, and wait for a running daemon to come back.
+
+        With `forget_updates` it then lists each container as it was created, as CRI-O does.
+        """
+        self.port.close()
+        if forget_updates:
+            self.runtime.forget_updates()
+        self.port.open()
+        wait_until(lambda: self.port.connected or not self.daemon.running, _RECONNECT_TIMEOUT_S)
+
+    def reboot(self, start: bool = True) -> None:
+        """Cut the power and boot again. `stateDir` stays; `runDir` and all processes go.
+
+        Each pod comes back, under its uid, at its own `start()`.
+        """
+        self.daemon.kill()
+        self.port.disconnect()
+        self.runtime.lose_processes()
+        self.host.reboot()
+        shutil.rmtree(self.run_dir, ignore_errors=True)
+        if start:
+            self.daemon.start()
 
     def cli(
         self, command: str, *arguments: str, stdin: str = ""
@@ -118,14 +154,19 @@ def simulated_node(
     driver: Driver = Driver.SYSTEMD,
     containerd: str = DEFAULT_VERSION,
     partitions: bool = False,
+    cfs: Cfs = DEFAULT_CFS,
+    cgroup_root: str = "",
     start: bool = True,
 ) -> Iterator[SimulatedNode]:
-    """Without `start`, the node has no plugin until `node.daemon.start()`."""
+    """Make a node. Without `start`, it has no plugin until `node.daemon.start()`.
+
+    `driver`, `cfs` and `cgroup_root`, such as `/kubelet`, are kubelet's settings.
+    """
     if isinstance(machine, str):
         machine = load_machine(machine)
     with tempfile.TemporaryDirectory(prefix="nri-", dir=_parent_directory()) as name:
         directory = Path(name)
-        host = HostTree(directory / "host", machine, driver, partitions)
+        host = HostTree(directory / "host", machine, driver, partitions, cfs, cgroup_root)
         runtime = Runtime(directory / "nri.sock", host.cgroups, containerd)
         with closing(runtime.port):
             node = SimulatedNode(directory, host, runtime)

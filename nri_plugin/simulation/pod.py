@@ -6,54 +6,85 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from nri_plugin.allocation.workload import Device, Qos
+from nri_plugin.manifests.cri import (
+    DEFAULT_CFS,
+    Cfs,
+    container_resources,
+    linux_resources,
+    pod_sandbox,
+)
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role, overlaid
-from nri_plugin.placement.resources import Resources
+from nri_plugin.placement.resources import NOTHING, Resources
+from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation.cgroups import kernel_page_size
-from nri_plugin.simulation.messages import cpu_quota, linux_resources
 from nri_plugin.simulation.plugin_port import Refused
-from nri_plugin.simulation.runtime import Container, Runtime, State
+from nri_plugin.simulation.pod_cgroup import PodCgroup
+from nri_plugin.simulation.runtime import Container, Runtime, Sandbox, State
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 _MEMORY = 64 << 20
+_Sized = TypeVar("_Sized", ContainerManifest, PodManifest)
+
+Cpus = float | tuple[float, float | None] | None
+"""A container's CPUs: a number, a request and a limit, or None for no resources of its own."""
 
 
 def make_pod(
     name: str,
-    cpus: float | Mapping[str, float] = 1,
+    cpus: Cpus | Mapping[str, Cpus] = 1,
     qos: Qos = Qos.GUARANTEED,
     *,
-    init: Mapping[str, float] | None = None,
-    sidecars: Mapping[str, float] | None = None,
+    init: Mapping[str, Cpus] | None = None,
+    sidecars: Mapping[str, Cpus] | None = None,
     memory: int = _MEMORY,
     scalars: Mapping[str, int] | None = None,
     annotations: Mapping[str, str] | None = None,
+    pod_cpus: float = 0,
 ) -> PodManifest:
-    """A manifest in brief. A bare number of CPUs is one container, `app`.
+    """Make a manifest in brief. Without a mapping of names, there is one container, `app`.
 
-    Each container gets `memory`, and each app container `scalars`.
+    Each container that has CPUs gets `memory`, and each app container `scalars`. `pod_cpus` adds
+    pod-level resources, with `memory` for each container.
     """
     apps = cpus if isinstance(cpus, Mapping) else {"app": cpus}
     containers = []
     for role, sizes in ((Role.INIT, init), (Role.SIDECAR, sidecars), (Role.APP, apps)):
         other = Resources(scalars=scalars if scalars and role is Role.APP else {})
-        for container, count in (sizes or {}).items():
-            size = other + Resources(round(count * 1000), memory)
-            requests = other if qos is Qos.BEST_EFFORT else size
-            limits = size if qos is Qos.GUARANTEED else other
-            containers.append(ContainerManifest(container, requests, limits, role))
-    return PodManifest(name, tuple(containers), annotations=annotations or {})
+        for container, size in (sizes or {}).items():
+            requests, limits = _requests_and_limits(size, memory, qos)
+            containers.append(ContainerManifest(container, other + requests, other + limits, role))
+    requests, limits = _requests_and_limits(pod_cpus or None, memory * len(containers), qos)
+    return PodManifest(
+        name, tuple(containers), annotations=annotations or {}, requests=requests, limits=limits
+    )
+
+
+def _requests_and_limits(cpus: Cpus, memory: int, qos: Qos) -> tuple[Resources, Resources]:
+    def size(count: float | None) -> Resources:
+        return NOTHING if count is None else Resources(round(count * 1000), memory)
+
+    if isinstance(cpus, tuple):
+        return size(cpus[0]), size(cpus[1])
+    return (
+        size(None if qos is Qos.BEST_EFFORT else cpus),
+        size(cpus if qos is Qos.GUARANTEED else None),
+    )
 
 
 class Pod:
-    """A pod whose sandbox is up. A refusal raises nothing: it is kept in `refusals`."""
+    """A pod that kubelet has admitted. A container's refusal raises nothing: see `refusals`."""
 
     def __init__(
         self,
         runtime: Runtime,
         manifest: PodManifest,
         devices: Mapping[str, Sequence[Device]] | None = None,
+        cfs: Cfs = DEFAULT_CFS,
+        gvisor: bool = False,
     ) -> None:
         self.manifest = manifest
         """What kubelet has allocated, which includes a size that the plugin refuses."""
@@ -67,18 +98,22 @@ class Pod:
         self._runtime = runtime
         self._cgroups = runtime.cgroups
         self._devices = devices or {}
+        self._cfs, self._gvisor = cfs, gvisor
+        self._pod_cgroup = PodCgroup(self._cgroups, self.cgroup, cfs, self._announce)
         self._actual: dict[str, ContainerManifest] = {}
+        """By container, the requests and the limits, inherited ones included, that are in force."""
+        self._pod_level = manifest.requests, manifest.limits
+        """The pod-level resources that are in force."""
+        self._ephemeral: dict[str, ContainerManifest] = {}
         self._restarts: dict[str, int] = {}
         self._dead: list[Container] = []
-        self._cgroups.make_pod(self.cgroup, self._quota(), manifest.need.scalars)
-        try:
-            self.sandbox = runtime.run_sandbox(manifest, self.uid, self.cgroup)
-        except Refused:
-            self._cgroups.remove(self.cgroup)
-            raise
+        self._dead_sandboxes: list[Sandbox] = []
+        self._run_sandbox()
 
     def start(self) -> None:
         """Start, in order, whatever should run and does not. Init containers run to their end."""
+        if not (self.sandbox.ready or self.finished):
+            self.replace_sandbox()
         for container in self.manifest.containers:
             name, role = container.name, container.role
             if role is Role.INIT and name in self.containers and name not in self.refusals:
@@ -92,16 +127,19 @@ class Pod:
                 self.stop_container(name)
 
     def begin_create(self, name: str, cpus: CpuSet = EMPTY) -> Container:
-        """The first of the runtime's four steps. `cpus` is the static policy's. Raises Refused."""
-        wanted = self.manifest.container(name)
-        resources = linux_resources(*self.manifest.enforced(wanted))
+        """Take the first of the runtime's four steps, or raise Refused.
+
+        `cpus` is what kubelet's static policy chose.
+        """
+        wanted = self._ephemeral.get(name) or self.manifest.container(name)
+        resources = container_resources(self.manifest, wanted, self._cfs)
         resources.cpu.cpus = str(cpus)
         restarts = self._restarts.get(name, 0)
         container = self._runtime.begin_create(
             self.sandbox, name, resources, restarts, self._devices.get(name, ())
         )
         previous = self.containers.get(name)
-        self.containers[name], self._actual[name] = container, wanted
+        self.containers[name], self._actual[name] = container, self._in_force(wanted)
         self._restarts[name] = restarts + 1
         self.refusals.pop(name, None)
         if previous:
@@ -120,76 +158,103 @@ class Pod:
         return True
 
     def stop_container(self, name: str = "app") -> None:
-        """It crashes or ends. `start` brings it back."""
+        """Let a container crash or end. `start` brings it back."""
         self._runtime.stop(self.containers[name])
 
     def restart(self, name: str = "app") -> bool:
         self.stop_container(name)
         return self.start_container(name)
 
+    def debug(self, name: str = "debugger") -> bool:
+        """Add an ephemeral container, as `kubectl debug` does. It is never restarted or resized."""
+        self._ephemeral[name] = ContainerManifest(name)
+        return self.start_container(name)
+
+    def remove_containers(self) -> None:
+        """Stop and remove every container, as `RestartAllContainers` does. `start` follows it."""
+        self.collect_garbage()
+        self.refusals.clear()
+        while self.containers:
+            self._runtime.remove(self.containers.popitem()[1])
+
+    def restart_all(self) -> None:
+        self.remove_containers()
+        self.start()
+
+    def replace_sandbox(self) -> None:
+        """Stop the sandbox and start another under the same uid, as kubelet does after a boot.
+
+        The runtime lists the old one until `collect_garbage`.
+        """
+        self._stop_sandbox()
+        old = self.sandbox
+        self._run_sandbox()
+        self._dead_sandboxes.append(old)
+        self._dead += self.containers.values()
+        self.containers.clear()
+        self.refusals.clear()
+
     def resize(
         self, name: str = "app", *, cpus: float = 0, memory: int = 0, fail: bool = False
     ) -> bool:
         """Change a container's requests, and the limits it has. See `apply`."""
-        change = Resources(round(cpus * 1000), memory)
         old = self.manifest.container(name)
-        limits = Resources(old.limits.millicpus and change.millicpus, old.limits.memory and memory)
-        new = replace(
-            old, requests=overlaid(old.requests, change), limits=overlaid(old.limits, limits)
-        )
+        new = _resized(old, cpus, memory)
         containers = tuple(new if each is old else each for each in self.manifest.containers)
         return self.apply(replace(self.manifest, containers=containers), fail)
 
+    def resize_pod(self, *, cpus: float = 0, memory: int = 0, fail: bool = False) -> bool:
+        """Change the pod-level requests, and the limits it has. See `apply`."""
+        return self.apply(_resized(self.manifest, cpus, memory), fail)
+
     def apply(self, manifest: PodManifest | None = None, fail: bool = False) -> bool:
-        """Resize running containers to `manifest`, or try again. With `fail`, runc fails."""
-        self.manifest = manifest or self.manifest
-        running = [each for each in self.manifest.containers if self.is_running(each.name)]
+        """Resize running containers to `manifest`, or try again. With `fail`, runc fails.
+
+        Memory goes first, with the old CPU values. Any change of pod-level resources takes both
+        steps, so even one of memory alone restores the pod's quota.
+        """
+        self.manifest = manifest = manifest or self.manifest
+        running = [self._in_force(c) for c in manifest.containers if self.is_running(c.name)]
         for each in running:
             self.refusals.pop(each.name, None)
-        # Memory goes first, with the old CPU values.
-        memory_only = [_with_cpu_of(self._actual[each.name], each) for each in running]
-        if not self._update(memory_only, fail):
-            return False
-        if all(each == self._actual[each.name] for each in running):
-            return True
-        quota, current = self._quota(), self._cgroups.quota(self.cgroup)
-        # A quota that the plugin has lifted counts as one to raise, so it is restored first.
-        raised = current is None or quota > current
-        if raised:
-            self._set_quota(quota)
-        running.sort(key=lambda c: c.requests.millicpus - self._actual[c.name].requests.millicpus)
-        if not self._update(running, fail):
-            return False
-        if not raised:
-            self._set_quota(quota)
+        pod_level = manifest.requests, manifest.limits
+        steps = {
+            ("memory",): [_with_cpu_of(self._actual[each.name], each) for each in running],
+            ("quota", "shares"): sorted(running, key=self._cpu_growth),
+        }
+        for values, sizes in steps.items():
+            changed = [size for size in sizes if size != self._actual[size.name]]
+            due = changed or pod_level != self._pod_level
+            update = partial(self._update, changed, fail)
+            if due and not self._pod_cgroup.resize(manifest, values, update):
+                return False
+        self._pod_level = pod_level
         return True
 
     def finish(self) -> None:
-        """Its containers end, sidecars last, and its sandbox and cgroup go."""
+        """End the containers, sidecars last, and remove the sandbox's and the pod's cgroups."""
         if not self.finished:
             self.finished = True
-            for container in reversed(self.containers.values()):
-                self._runtime.stop(container)
-            self._runtime.stop_sandbox(self.sandbox)
+            self._stop_sandbox()
             self._cgroups.remove(self.cgroup)
 
     def collect_garbage(self) -> None:
-        """Remove the containers that have a successor."""
+        """Remove the containers and sandboxes that have a successor."""
         while self._dead:
             self._runtime.remove(self._dead.pop(0))
+        while self._dead_sandboxes:
+            self._runtime.remove_sandbox(self._dead_sandboxes.pop(0))
 
     def delete(self) -> None:
         self.finish()
-        self.collect_garbage()
-        while self.containers:
-            self._runtime.remove(self.containers.popitem()[1])
+        self.remove_containers()
         self._runtime.remove_sandbox(self.sandbox)
 
     def is_running(self, name: str = "app") -> bool:
         return name in self.containers and self.containers[name].state is State.RUNNING
 
     def cpus(self, name: str = "app") -> CpuSet:
-        """The CPUs that the kernel lets it use."""
+        """Return the CPUs that the kernel lets a container's processes use."""
         return self._cgroups.effective_cpus(self._scope(name))
 
     def mems(self, name: str = "app") -> NodeSet:
@@ -199,7 +264,7 @@ class Pod:
         return self._cgroups.effective_cpus(self.sandbox.pause_cgroup)
 
     def quota(self, name: str = "app") -> int | None:
-        """The tighter of its own quota and the pod's, in microseconds a period."""
+        """Return the tighter of a container's quota and the pod's, in microseconds a period."""
         quotas = map(self._cgroups.quota, (self._scope(name), self.cgroup))
         return min(filter(None, quotas), default=None)
 
@@ -210,28 +275,51 @@ class Pod:
         self._cgroups.stop_thread(self._scope(name), thread)
 
     def _scope(self, name: str) -> str:
+        """Return the cgroup that holds a running container's processes."""
         container = self.containers.get(name)
         if not container or container.state not in (State.STARTING, State.RUNNING):
             why = self.refusals.get(name, "it was not refused")
             raise LookupError(f"{self.manifest.key}/{name} is not running: {why}")
-        return container.cgroup
+        return self.sandbox.pause_cgroup if self._gvisor else container.cgroup
 
-    def _quota(self) -> int:
-        limit = self.manifest.total_limits.millicpus
-        return limit and cpu_quota(limit + self.manifest.overhead.millicpus)
+    def _run_sandbox(self) -> None:
+        manifest = self.manifest
+        if not (self._cgroups.root / self.cgroup).exists():
+            self._pod_cgroup.make(manifest)
+            self._pod_level = manifest.requests, manifest.limits
+        message = pod_sandbox(manifest, self._cfs)
+        message.uid = self.uid
+        try:
+            self.sandbox = self._runtime.run_sandbox(
+                message, manifest.qos, self.cgroup, self._gvisor
+            )
+        except Refused:
+            self._cgroups.remove(self.cgroup)
+            raise
 
-    def _set_quota(self, quota: int) -> None:
-        self._cgroups.set_quota(self.cgroup, quota)
-        total = linux_resources(self.manifest.total_requests, self.manifest.total_limits)
+    def _stop_sandbox(self) -> None:
+        for container in reversed(self.containers.values()):
+            self._runtime.stop(container)
+        self._runtime.stop_sandbox(self.sandbox)
+
+    def _announce(self, total: nri.LinuxResources) -> None:
         with suppress(Refused):
             self._runtime.update_sandbox(self.sandbox, total)
 
+    def _in_force(self, container: ContainerManifest) -> ContainerManifest:
+        """Add the limits that a container inherits. Unlike a creation, a resize adds no request."""
+        return replace(container, limits=self.manifest.enforced(container)[1])
+
+    def _cpu_growth(self, new: ContainerManifest) -> int:
+        old = self._actual[new.name]
+        return (
+            new.limits.millicpus - old.limits.millicpus
+            or new.requests.millicpus - old.requests.millicpus
+        )
+
     def _update(self, sizes: Sequence[ContainerManifest], fail: bool) -> bool:
         for size in sizes:
-            if size == self._actual[size.name]:
-                continue
-            # Here a missing request is not made up from the pod's limit.
-            wanted = linux_resources(size.requests, self.manifest.enforced(size)[1])
+            wanted = linux_resources(size.requests, size.limits, self._cfs)
             for page_bytes in self._cgroups.page_sizes:
                 wanted.hugepage_limits.add(page_size=kernel_page_size(page_bytes))
             try:
@@ -241,6 +329,14 @@ class Pod:
                 return False
             self._actual[size.name] = size
         return True
+
+
+def _resized(old: _Sized, cpus: float, memory: int) -> _Sized:
+    change = Resources(round(cpus * 1000), memory)
+    limits = Resources(old.limits.millicpus and change.millicpus, old.limits.memory and memory)
+    return replace(
+        old, requests=overlaid(old.requests, change), limits=overlaid(old.limits, limits)
+    )
 
 
 def _with_cpu_of(old: ContainerManifest, new: ContainerManifest) -> ContainerManifest:

@@ -20,6 +20,8 @@ _NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 class PluginProcess:
+    """Starts, signals and kills a plugin, and keeps its log."""
+
     def __init__(self, command: Sequence[str], log_path: Path, port: PluginPort) -> None:
         self.command = list(command)
         self.environment = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
@@ -37,7 +39,7 @@ class PluginProcess:
 
     @property
     def log(self) -> str:
-        """Its standard output and error, over all its runs."""
+        """The plugin's standard output and error, over all its runs."""
         return self._log_path.read_text(errors="replace")
 
     def start(self, wait: bool = True) -> None:
@@ -70,14 +72,31 @@ class PluginProcess:
         return self.wait()
 
     def kill(self) -> None:
+        """Send SIGKILL, but not between the emptying of a cgroup's file and the write to it.
+
+        The kernel's files have no such moment: they keep their value until the write.
+        """
         if self.running:
+            with suppress(TimeoutError):
+                wait_until(self._freeze_between_writes, _STOP_TIMEOUT_S)
             self.signal(signal.SIGKILL)
             self.wait()
 
     def restart(self) -> None:
-        """`kill -9`, and start again."""
+        """Kill the plugin, and start it again."""
         self.kill()
         self.start()
+
+    def _freeze_between_writes(self) -> bool:
+        """Stop the process. If it has emptied a cgroup's file, let it go on and return False."""
+        self.signal(signal.SIGSTOP)
+        with suppress(OSError):  # It has exited.
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            for file in Path(f"/proc/{self.pid}/fd").iterdir():
+                if "/sys/fs/cgroup/" in os.readlink(file) and not file.stat().st_size:
+                    self.signal(signal.SIGCONT)
+                    return False
+        return True
 
     def _started(self) -> subprocess.Popen[bytes]:
         if self._process is None:

@@ -10,12 +10,12 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
 from nri_plugin.allocation.workload import Device, Qos
-from nri_plugin.manifests.pod import PodManifest
+from nri_plugin.manifests.cri import MIN_SHARES
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation import messages
 from nri_plugin.simulation.cgroups import CgroupTree
@@ -41,6 +41,10 @@ class Sandbox:
     cgroup: str
     """The pod's."""
     pause_cgroup: str
+    pid: int
+    gvisor: bool
+    """Whether all of the pod's processes run in `pause_cgroup`, leaving the containers' empty."""
+    ready: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +54,8 @@ class Container:
     sandbox: Sandbox
     cgroup: str
     state: State = State.CREATING
+    first_spec: nri.LinuxResources = field(default_factory=nri.LinuxResources)
+    """The resources that it was created with, after the plugin's adjustment."""
 
     @property
     def id(self) -> str:
@@ -61,6 +67,8 @@ class Container:
 
 
 class Runtime:
+    """Keeps sandboxes and containers, tells the plugin of each step, and writes their cgroups."""
+
     def __init__(self, socket: Path, cgroups: CgroupTree, version: str = DEFAULT_VERSION) -> None:
         self.cgroups = cgroups
         self.sandboxes: dict[str, Sandbox] = {}
@@ -72,7 +80,7 @@ class Runtime:
         self.port = PluginPort(socket, version, self)
 
     def new_id(self) -> str:
-        """Looks random, and is the same in every run."""
+        """Return an id that looks random, and is the same in every run."""
         return hashlib.sha256(str(next(self._serials)).encode()).hexdigest()
 
     @contextmanager
@@ -92,13 +100,18 @@ class Runtime:
             if call.event is NriEvent.StopContainer:
                 self._apply_all(nri.UpdatesResponse.FromString(reply).update)
 
-    def run_sandbox(self, manifest: PodManifest, uid: str, cgroup: str) -> Sandbox:
-        sandbox_id = self.new_id()
-        scope, cgroups_path = self.cgroups.scope(cgroup, sandbox_id)
+    def run_sandbox(
+        self, message: nri.PodSandbox, qos: Qos, cgroup: str, gvisor: bool = False
+    ) -> Sandbox:
+        """Start the sandbox that kubelet describes in `message`, below the pod's `cgroup`."""
+        message.id = self.new_id()
+        scope, cgroups_path = self.cgroups.scope(cgroup, message.id)
         with self.port.turn():
             pid = self.cgroups.start_process(scope)
-            message = messages.pod_message(manifest, uid, sandbox_id, cgroup, cgroups_path, pid)
-            sandbox = self.sandboxes[sandbox_id] = Sandbox(message, manifest.qos, cgroup, scope)
+            self.cgroups.set_shares(scope, MIN_SHARES)
+            messages.complete_sandbox(message, cgroup, cgroups_path, pid)
+            sandbox = Sandbox(message, qos, cgroup, scope, pid, gvisor)
+            self.sandboxes[message.id] = sandbox
             try:
                 self._send(NriEvent.RunPodSandbox, sandbox)
             except Refused:
@@ -149,6 +162,7 @@ class Runtime:
                 self._notify(NriEvent.RemoveContainer, sandbox, container)
                 raise
             messages.overlay(container.spec, reply.adjust.linux.resources)
+            container.first_spec.CopyFrom(container.spec)
             mounts = {mount.destination: mount for mount in (*message.mounts, *reply.adjust.mounts)}
             del message.mounts[:]
             message.mounts.extend(mounts.values())
@@ -161,9 +175,13 @@ class Runtime:
             self._notify(NriEvent.PostCreateContainer, container.sandbox, container)
 
     def begin_start(self, container: Container) -> None:
-        """Its program's first instruction comes right after this."""
+        """Make the container's cgroup. Its program's first instruction comes right after this."""
         with self.port.turn():
-            messages.set_pid(container.message, self.cgroups.start_process(container.cgroup))
+            if container.sandbox.gvisor:
+                self.cgroups.make_scope(container.cgroup)
+                messages.set_pid(container.message, container.sandbox.pid)
+            else:
+                messages.set_pid(container.message, self.cgroups.start_process(container.cgroup))
             self._enforce(container)
             container.state = State.STARTING
             try:
@@ -194,7 +212,7 @@ class Runtime:
             self._notify(NriEvent.PostUpdateContainer, container.sandbox, container)
 
     def stop(self, container: Container) -> None:
-        """Its process exits, if it has not yet."""
+        """End the container's process, if it has not ended yet."""
         with self.port.turn():
             self._stop(container)
 
@@ -203,6 +221,20 @@ class Runtime:
             self._stop(container)
             del self.containers[container.id]
             self._notify(NriEvent.RemoveContainer, container.sandbox, container)
+
+    def forget_updates(self) -> None:
+        """Put each spec back to what it was at creation, as a restart of CRI-O does."""
+        with self.port.turn():
+            for container in self.containers.values():
+                container.spec.CopyFrom(container.first_spec)
+
+    def lose_processes(self) -> None:
+        """Mark everything as stopped, without an event, as containerd finds it after a boot."""
+        with self.port.turn():
+            for sandbox in self.sandboxes.values():
+                sandbox.ready = False
+            for container in self.containers.values():
+                container.state, container.message.state = State.EXITED, nri.CONTAINER_STOPPED
 
     def listing(self) -> tuple[list[nri.PodSandbox], list[nri.Container]]:
         unlisted = (State.CREATING, State.EXITED)
@@ -227,12 +259,13 @@ class Runtime:
                 self.apply(update)
 
     def _enforce(self, container: Container) -> None:
-        """runc gets the whole stored spec, so it undoes what was written to the cgroup since."""
+        """Write the whole stored spec to the cgroup, as runc does. That undoes direct writes."""
         cpu = container.spec.cpu
         for name, value in (("cpuset.cpus", cpu.cpus), ("cpuset.mems", cpu.mems)):
             if value:
                 self.cgroups.write(container.cgroup, name, value)
-        self.cgroups.set_quota(container.cgroup, cpu.quota.value)
+        self.cgroups.set_quota(container.cgroup, cpu.quota.value, cpu.period.value)
+        self.cgroups.set_shares(container.cgroup, cpu.shares.value or MIN_SHARES)
 
     def _stop(self, container: Container) -> None:
         if container.state is not State.EXITED:
@@ -242,6 +275,7 @@ class Runtime:
             container.message.state = nri.CONTAINER_STOPPED
 
     def _stop_sandbox(self, sandbox: Sandbox) -> None:
+        sandbox.ready = False
         self.cgroups.remove(sandbox.pause_cgroup)
         self._notify(NriEvent.StopPodSandbox, sandbox)
 

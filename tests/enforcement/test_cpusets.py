@@ -61,7 +61,9 @@ class StandInSystemd:
                 self.given.append(self.allowed[unit])
                 self.node.cgroups.write(cgroup, "cpuset.cpus", self.allowed[unit])
             else:
-                self.node.cgroups.set_quota(cgroup, 0 if value == 2**64 - 1 else value // 10)
+                self.node.cgroups.set_quota_per_second(
+                    cgroup, None if value == 2**64 - 1 else value
+                )
         return new_method_return(call)
 
 

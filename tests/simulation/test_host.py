@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from nri_plugin.allocation.workload import Qos
@@ -64,11 +66,91 @@ def test_a_partition_takes_its_cpus_from_everyone_until_it_exits(bare_node):
     assert other.cpus() == cpus("0-11")
 
 
-def test_a_qos_cgroup_gets_cpuset_files_with_its_first_pod(node):
-    file = node.cgroups.root / node.cgroups.qos_cgroup(Qos.BURSTABLE) / "cpuset.cpus"
-    assert not file.exists()
-    node.add(make_pod("a", qos=Qos.BURSTABLE))
-    assert file.exists()
+def test_every_cgroup_is_born_with_the_files_that_the_daemon_writes(bare_node):
+    node = bare_node(partitions=True)
+    node.run(make_pod("a"), gvisor=True)
+    cgroups = [path for path in node.cgroups.root.rglob("*") if path.is_dir()]
+    written = "cpu.max cpuset.cpus cpuset.mems cpuset.cpus.exclusive cpuset.cpus.partition"
+    assert len(cgroups) == 6
+    assert all((each / name).stat().st_size for each in cgroups for name in written.split())
+
+
+def test_a_reader_waits_for_a_write_in_progress(node):
+    pod = node.run(make_pod("a"))
+    with (node.cgroups.root / pod.cgroup / "cpuset.cpus").open("wb", buffering=0) as file:
+        writer = threading.Timer(0.05, file.write, [b"3\n"])
+        writer.start()
+        assert pod.cpus() == cpus("3")
+        writer.join()
+
+
+def test_the_old_value_stands_if_the_write_never_comes(node, monkeypatch):
+    monkeypatch.setattr("nri_plugin.simulation.cgroups._WRITE_TIMEOUT_S", 0.01)
+    pod = node.run(make_pod("a"))
+    file = node.cgroups.root / pod.cgroup / "cpuset.cpus"
+    file.write_text("3\n")
+    assert pod.cpus() == cpus("3")
+    file.write_text("")
+    assert pod.cpus() == pod.pause_cpus() == cpus("3")
+
+
+def test_a_cpuset_that_is_all_offline_inherits_until_a_cpu_returns(node):
+    pod = node.run(make_pod("a", qos=Qos.BURSTABLE))
+    node.cgroups.write(node.cgroups.qos_cgroup(Qos.BURSTABLE), "cpuset.cpus", "2-3")
+    node.host.take_offline(cpus("2"))
+    assert pod.cpus() == cpus("3")
+    node.host.take_offline(cpus("3"))
+    assert pod.cpus() == cpus("0-1,4-11")
+    node.host.bring_online(cpus("2"))
+    assert pod.cpus() == cpus("2")
+
+
+@pytest.mark.parametrize(
+    ("driver", "top", "kubepods"),
+    [
+        (Driver.SYSTEMD, "kubelet.slice", "kubelet-kubepods.slice"),
+        (Driver.CGROUPFS, "kubelet", "kubepods"),
+    ],
+)
+def test_a_cgroup_root_confines_every_pod(bare_node, driver, top, kubepods):
+    node = bare_node(driver=driver, cgroup_root="/kubelet")
+    node.cgroups.confine_cgroup_root(cpus("4-7"))
+    pod = node.run(make_pod("a"))
+    node.cgroups.write(pod.containers["app"].cgroup, "cpuset.cpus", "0,8")
+    node.host.take_offline(cpus("7"))
+    assert pod.sandbox.message.linux.cgroup_parent.startswith(f"/{top}/{kubepods}/")
+    assert pod.cpus() == cpus(node.cgroups.read(top, "cpuset.cpus.effective")) == cpus("4-6")
+    assert "cgroupRoot: /kubelet" in (node.host.root / "var/lib/kubelet/config.yaml").read_text()
+
+
+def test_a_gvisor_pod_runs_everywhere_but_on_its_containers_partition(bare_node):
+    node = bare_node(partitions=True)
+    pod = node.run(make_pod("a"), gvisor=True)
+    scope = pod.containers["app"].cgroup
+    node.cgroups.write(scope, "cpuset.cpus.partition", "root")
+    for cgroup in (scope, pod.cgroup, node.cgroups.qos_cgroup(Qos.GUARANTEED)):
+        node.cgroups.write(cgroup, "cpuset.cpus.exclusive", "0-1")
+    assert (node.cgroups.read(scope, "cgroup.events"), pod.cpus()) == ("populated 0", cpus("2-11"))
+    pod.stop_container()
+    assert node.cgroups.read(pod.cgroup, "cgroup.events") == "populated 1"
+
+
+def test_a_partition_at_the_pod_holds_all_of_its_processes(bare_node):
+    node = bare_node(partitions=True)
+    pod, other = node.run(make_pod("a"), gvisor=True), node.run(make_pod("b"))
+    node.cgroups.write(pod.cgroup, "cpuset.cpus.partition", "root")
+    for cgroup in (pod.cgroup, node.cgroups.qos_cgroup(Qos.GUARANTEED)):
+        node.cgroups.write(cgroup, "cpuset.cpus.exclusive", "0-1")
+    assert (pod.cpus(), other.cpus()) == (cpus("0-1"), cpus("2-11"))
+
+
+def test_free_huge_pages_can_be_lowered_until_a_reboot(bare_node):
+    node = bare_node(HYBRID)
+    pages = node.host.root / "sys/devices/system/node/node0/hugepages/hugepages-2048kB"
+    node.host.set_free_hugepages(0, 2 << 20, 3)
+    assert [(pages / f"{each}_hugepages").read_text() for each in ("nr", "free")] == ["8\n", "3\n"]
+    node.reboot(start=False)
+    assert (pages / "free_hugepages").read_text() == "8\n"
 
 
 @pytest.mark.parametrize("driver", Driver)
