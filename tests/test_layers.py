@@ -7,8 +7,8 @@ import pytest
 
 SOURCE = Path(__file__).parents[1] / "nri_plugin"
 HARMLESS = set(
-    "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fractions "
-    "functools heapq itertools math msgspec operator re struct types typing".split()
+    "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fnmatch "
+    "fractions functools heapq itertools math msgspec operator re struct types typing".split()
 )
 LAYERS = ["errors", "parsing", "topology", "placement", "allocation"]
 PURE = [SOURCE / "errors.py", SOURCE / "parsing.py", SOURCE / "nri/framing.py"]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from fnmatch import fnmatchcase
+from itertools import islice, product
 
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.errors import suggest
@@ -14,12 +17,22 @@ from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
 
 PREFIX = "nri-cpuset/"
+MAX_KEYS = 100
+MAX_MISSPELT = 8
+MAX_TOTAL = 8192
+"""Characters in all of a pod's keys and values. Text that is not ASCII counts four times."""
 MAX_LENGTH = 1024
 MAX_DELAY_S = 60
 MAX_NEAR = 16
 
 PROTECTIVE = frozenset({CpuOption.FULL_CORES, CpuOption.STRICT_RESERVATION})
 """Node options that shield other containers, so no pod may switch them off."""
+
+_OURS = re.compile(re.escape(PREFIX), re.IGNORECASE | re.ASCII)
+_TOO_LONG = " " * (MAX_LENGTH + 1)
+"""Stands for every value that is over the limit, so that none of them is kept."""
+_OF_POLICY = ("topology-policy", "cpu-options")
+"""The annotations that can be in conflict. Of two that are, the later one yields."""
 
 
 class Exclusive(StrEnum):
@@ -30,6 +43,8 @@ class Exclusive(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class PodOptions:
+    """The node's policy as one container's annotations change it, and their other wishes."""
+
     policy: Policy
     exclusive: Exclusive = Exclusive.IF_WHOLE
     near: tuple[str, ...] = ()
@@ -37,52 +52,205 @@ class PodOptions:
     """None without the annotation. With it, even at 0, the container gets its directory."""
 
 
-def read_pod_options(annotations: Mapping[str, str], container: str, rules: Rules) -> PodOptions:
-    """Raises a Refusal for a bad annotation, unless it is meant for another container."""
-    pod_options = PodOptions(rules.policy)
-    if not annotations:
-        return pod_options
-    for name, (key, value) in _addressed_to(container, annotations).items():
-        try:
+class _Indexed(Mapping[str, str]):
+    """A pod's annotations of ours, within the limits, under their keys in lower case."""
+
+    __slots__ = ("_values", "excess", "misspelt", "near_keys")
+
+    def __init__(self, annotations: Mapping[str, str], excess: str = "") -> None:
+        self.excess = excess
+        """Which limit the pod is over, if any. Only some of its annotations are here then."""
+        self.misspelt: dict[str, tuple[str, ...]] = {}
+        """Keys with unknown names, by the container that they are for, or "" for all."""
+        self._values: dict[str, str] = {}
+        for written in sorted(annotations):
+            name, container = split_key(written)
+            key = _key(name, container)
+            self._values[key] = annotations[written] if name in NAMES else ""
             if name not in NAMES:
-                raise ValueError(f"there is no such annotation{suggest(name, NAMES)}")
-            if len(value) > MAX_LENGTH:
-                raise ValueError(f"the value is longer than {MAX_LENGTH} characters")
-            pod_options = _READERS[name](pod_options, value.strip())
+                self.misspelt[container] = (*self.misspelt.get(container, ()), key)
+        self.near_keys = [key for key in self._values if split_key(key)[0] == "near"][:MAX_NEAR]
+
+    def __getitem__(self, key: str) -> str:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __bool__(self) -> bool:
+        return bool(self._values or self.excess)
+
+    def keys_for(self, name: str, container: str) -> list[str]:
+        """Return the keys of this name that apply to `container`, the one that wins first."""
+        return [key for key in (_key(name, container), _key(name, "")) if key in self._values]
+
+    def misspelt_for(self, container: str) -> tuple[str, ...]:
+        return self.misspelt.get("", ()) + self.misspelt.get(container, ())
+
+
+def ours(annotations: Mapping[str, str]) -> Mapping[str, str]:
+    """Pick our annotations out of all of a pod's, and index them for the functions below.
+
+    The result is small whatever the input. For a pod over a limit it has, for the sake of
+    containers that already run, the annotations with known names if those alone are within the
+    limits, and else those for the whole pod. The order of the input never matters.
+    """
+    return _indexed(annotations)
+
+
+def _indexed(annotations: Mapping[str, str]) -> _Indexed:
+    if isinstance(annotations, _Indexed):
+        return annotations
+    kept = _some(annotations, filter(_OURS.match, annotations))
+    if excess := _excess(kept):
+        kept = _some(annotations, filter(_KNOWN.match, annotations))
+        if _excess(kept):
+            kept = _some(annotations, (key for key in _FOR_WHOLE_POD if key in annotations))
+    return _Indexed(kept, excess) if kept or excess else _NONE
+
+
+def _some(annotations: Mapping[str, str], keys: Iterable[str]) -> dict[str, str]:
+    """Copy these keys, but no more of them than it takes to see that they are too many."""
+    pairs = ((key, annotations[key]) for key in islice(keys, MAX_KEYS + 1))
+    return {key: value if len(value) <= MAX_LENGTH else _TOO_LONG for key, value in pairs}
+
+
+def _excess(annotations: Mapping[str, str]) -> str:
+    if len(annotations) > MAX_KEYS:
+        return f"the pod has more than {MAX_KEYS} {PREFIX} annotations"
+    texts = (text for pair in annotations.items() for text in pair if text is not _TOO_LONG)
+    if sum(len(text) * (1 if text.isascii() else 4) for text in texts) > MAX_TOTAL:
+        return f"the pod's {PREFIX} annotations have more than {MAX_TOTAL} characters in all"
+    if len(misspelt := [key for key in annotations if not _KNOWN.match(key)]) > MAX_MISSPELT:
+        example = min(misspelt)[:128]
+        return f"the pod has more than {MAX_MISSPELT} unknown annotations, such as {example!r}"
+    return ""
+
+
+def read_pod_options(
+    annotations: Mapping[str, str], container: str, rules: Rules, *, namespace: str = ""
+) -> PodOptions:
+    """Read the options of a container that is to be admitted.
+
+    Raises a Refusal for an annotation that is bad or not allowed, unless it is meant for another
+    container.
+    """
+    pod_options, found = PodOptions(rules.policy), _indexed(annotations)
+    if not found:
+        return pod_options
+    if found.excess:
+        raise Refusal(Reason.ANNOTATION, found.excess)
+    winners = (key for name in NAMES for key in found.keys_for(name, container)[:1])
+    for key in (*found.misspelt_for(container), *winners):
+        _require_allowed(key, namespace, rules)
+        try:
+            pod_options = _applied(pod_options, key, found[key])
         except ValueError as error:
             raise Refusal(Reason.ANNOTATION, f"{key[:128]!r}: {error}") from None
-    if pod_options.policy != rules.policy and (why := conflict(pod_options.policy, rules.machine)):
-        raise Refusal(Reason.ANNOTATION, f"with this node's settings, {why}")
+    if why := _conflict(pod_options, rules):
+        raise Refusal(Reason.ANNOTATION, why)
     return pod_options
 
 
+def read_running_options(
+    annotations: Mapping[str, str], container: str, rules: Rules, namespace: str
+) -> tuple[PodOptions, tuple[str, ...]]:
+    """Read the options of a container that already runs, and so cannot be refused.
+
+    An annotation that is bad or in conflict yields, with a sentence that says so, and the others
+    hold. They hold in any `namespace`, since `allowAnnotations` never moves a running container.
+    """
+    defaults, found = PodOptions(rules.policy), _indexed(annotations)
+    if not found:
+        return defaults, ()
+    yielded = [f"some annotations are ignored: {found.excess}"] if found.excess else []
+
+    def ignore(key: str, why: object) -> None:
+        yielded.append(f"{key[:128]!r} is ignored: {why}")
+
+    def sound(keys: Iterable[str]) -> list[str]:
+        """Keep the keys that have no mistake, and report the others that would have won."""
+        kept: list[str] = []
+        for key in keys:
+            try:
+                _applied(defaults, key, found[key])
+                kept.append(key)
+            except ValueError as error:
+                if not kept:
+                    ignore(key, error)
+        return kept
+
+    def options_without(skipped: Mapping[str, int]) -> PodOptions:
+        pod_options = defaults
+        for name, keys in candidates.items():
+            for key in keys[skipped.get(name, 0) :][:1]:
+                pod_options = _applied(pod_options, key, found[key])
+        return pod_options
+
+    sound(found.misspelt_for(container))
+    candidates = {name: sound(found.keys_for(name, container)) for name in NAMES}
+    pod_options = options_without({})
+    if why := _conflict(pod_options, rules):
+        # The fewest yield. The last way leaves the node's own policy, which is in no conflict.
+        ways = sorted(product(*(range(len(candidates[name]) + 1) for name in _OF_POLICY)), key=sum)
+        skips = (dict(zip(_OF_POLICY, way, strict=True)) for way in ways)
+        skipped = next(each for each in skips if not _conflict(options_without(each), rules))
+        pod_options = options_without(skipped)
+        for name, count in skipped.items():
+            for key in candidates[name][:count]:
+                ignore(key, why)
+    return pod_options, tuple(yielded)
+
+
 def near_names(annotations: Mapping[str, str]) -> list[str]:
-    """What any container of the pod wants to be near, for looking up in advance."""
-    return [
-        name
-        for key, value in annotations.items()
-        if split_key(key)[0] == "near"
-        for name in _items(value[:MAX_LENGTH])
-    ][:MAX_NEAR]
+    """List what any container of the pod wants to be near, for looking up in advance."""
+    found = _indexed(annotations)
+    return list(islice((name for key in found.near_keys for name in _items(found[key])), MAX_NEAR))
 
 
 def is_ours(key: str) -> bool:
-    return key.lower().startswith(PREFIX)
+    return bool(_OURS.match(key))
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """Its name, and the container that it is for, if only one."""
+    """Split a key into the annotation's name and its container, which is empty for all."""
     name, _, container = key[len(PREFIX) :].lower().partition(".")
     return name, container
 
 
-def _addressed_to(container: str, annotations: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    chosen: dict[str, tuple[str, str]] = {}
-    for key, value in sorted(annotations.items()):
-        name, target = split_key(key)
-        if target == container or (not target and name not in chosen):
-            chosen[name] = key, value
-    return chosen
+def _key(name: str, container: str) -> str:
+    return f"{PREFIX}{name}.{container}" if container else f"{PREFIX}{name}"
+
+
+def _require_allowed(key: str, namespace: str, rules: Rules) -> None:
+    name, _ = split_key(key)
+    patterns = rules.allowed_annotations.get(name, ("*",))
+    if namespace not in patterns and not any(
+        fnmatchcase(namespace, pattern) for pattern in patterns if "*" in pattern
+    ):
+        raise Refusal(
+            Reason.ANNOTATION,
+            f"{key[:128]!r} is not allowed in the namespace {namespace[:64]!r}",
+            f"remove it, or add the namespace to allowAnnotations.{name} in this node's config",
+        )
+
+
+def _applied(pod_options: PodOptions, key: str, value: str) -> PodOptions:
+    """Return the options as one annotation changes them. Raises ValueError."""
+    name, _ = split_key(key)
+    if name not in NAMES:
+        raise ValueError(f"there is no such annotation{suggest(name, NAMES)}")
+    if len(value) > MAX_LENGTH:
+        raise ValueError(f"the value is longer than {MAX_LENGTH} characters")
+    return _READERS[name](pod_options, value.strip())
+
+
+def _conflict(pod_options: PodOptions, rules: Rules) -> str:
+    why = pod_options.policy != rules.policy and conflict(pod_options.policy, rules.machine)
+    return f"with this node's settings, {why}" if why else ""
 
 
 def _items(value: str) -> list[str]:
@@ -140,3 +308,6 @@ _READERS: dict[str, Callable[[PodOptions, str], PodOptions]] = {
     "scale-down-delay": _scale_down_delay,
 }
 NAMES = tuple(_READERS)
+_KNOWN = re.compile(rf"{_OURS.pattern}(?:{'|'.join(NAMES)})(?:\.|\Z)", _OURS.flags)
+_FOR_WHOLE_POD = [_key(name, "") for name in NAMES]
+_NONE = _Indexed({})

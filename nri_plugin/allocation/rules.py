@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nri_plugin.placement.policy import Policy
@@ -18,3 +19,5 @@ class Rules:
     policy: Policy = field(default_factory=Policy)
     capacity: Booking = field(default_factory=dict)
     """Each NUMA node's allocatable memory and huge pages."""
+    allowed_annotations: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The namespaces, or patterns of them, that may use an annotation. One not named is open."""

@@ -42,6 +42,7 @@ class Config:
     policy: Policy = field(default_factory=Policy)
     reserved_memory: Booking = field(default_factory=dict)
     host_isolation: HostIsolation = HostIsolation.AUTO
+    allowed_annotations: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     nri_socket: Path = Path("/var/run/nri/nri.sock")
     host_root: Path = Path("/")
     kubelet_root: Path = Path("/var/lib/kubelet")
@@ -135,6 +136,12 @@ KEYS: Mapping[str, Key] = {
         "host_isolation",
         note="Keeps host daemons off exclusive CPUs: auto, partition, isolated or none.",
         example="auto",
+    ),
+    "allowAnnotations": Key(
+        values.allowed_annotations,
+        "allowed_annotations",
+        note="The namespaces that may use an annotation. One that is not named is open to all.",
+        example={"cpu-options": ["*"]},
     ),
     "nriSocket": Key(values.path, "nri_socket", needs_restart=True),
     "hostRoot": Key(values.path, "host_root", needs_restart=True),

@@ -11,6 +11,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
+from nri_plugin.allocation.annotations import NAMES, PREFIX
 from nri_plugin.errors import UserError
 from nri_plugin.parsing import parse_boolean, parse_choice
 from nri_plugin.placement.policy import CpuOption
@@ -23,6 +24,7 @@ _E = TypeVar("_E", bound=StrEnum)
 
 CLOSEST = "prefer-closest-numa-nodes"
 NODE_LIMIT = "max-allowable-numa-nodes"
+MAX_NAMESPACES = 1000
 
 
 @contextmanager
@@ -182,6 +184,34 @@ def _memory_limits(limits: Mapping[str, object]) -> dict[str, int]:
                 raise ValueError(f"{text(value)} means thousandths of a byte; write Mi or M")
             result[name] = int(amount(value))
     return result
+
+
+def allowed_annotations(value: object) -> dict[str, tuple[str, ...]]:
+    """Read a map from the names of annotations to the namespaces that may use them."""
+    if not isinstance(value, dict):
+        raise ValueError("expected annotations with their namespaces, such as {near: [telco-*]}")
+    named = ((text(key).lower().removeprefix(PREFIX), each) for key, each in value.items())
+    allowed = {}
+    for name, namespaces in keyed(named, NAMES, "annotation").items():
+        with within(name):
+            allowed[name] = _namespaces(namespaces)
+    return allowed
+
+
+def _namespaces(value: object) -> tuple[str, ...]:
+    if value is None:
+        raise ValueError('the value is missing; write [] for no namespace, or "*" for all')
+    items = value if isinstance(value, list) else [value]
+    patterns = [part.strip() for each in items for part in text(each).lower().split(",")]
+    if len(patterns) > MAX_NAMESPACES:
+        raise ValueError(f"more than {MAX_NAMESPACES} namespaces; use a pattern such as team-*")
+    for pattern in patterns:
+        if not re.fullmatch(r"[a-z0-9*-]{0,63}", pattern):
+            raise ValueError(
+                f"{pattern[:80]!r} is not a namespace: one has at most 63 letters, digits and "
+                "dashes, and the only wildcard is *"
+            )
+    return tuple(filter(None, patterns))
 
 
 def address(value: object) -> tuple[str, int] | None:

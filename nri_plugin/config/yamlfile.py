@@ -37,6 +37,7 @@ _HINTS = {
     rb"(?m)^ *\t": "indent with spaces, not tabs",
     rb"\xc2\xa0": "replace the non-breaking spaces with plain ones",
     rb"(?m)(^|\s)//": "a comment starts with #, not //",
+    rb"[\s\[,]\*": 'put a value that starts with * in quotes, as in "*"',
     rb"(?m)^```": "remove the ``` lines",
     rb"(?m)(^|: |- ) *\{\{": "render a template first, as with `helm template`",
 }

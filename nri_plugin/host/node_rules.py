@@ -63,7 +63,8 @@ def read_rules(config: Config, *, starting: bool = True) -> Rules:
         # Pods have to run somewhere.
         reserved = EMPTY if strict else reserved
         isolated = isolated if balanced else EMPTY
-    return Rules(machine, reserved, isolated, config.policy, _capacity(config, machine))
+    capacity = _capacity(config, machine)
+    return Rules(machine, reserved, isolated, config.policy, capacity, config.allowed_annotations)
 
 
 def _reservation(config: Config) -> tuple[CpuSet, int, str]:

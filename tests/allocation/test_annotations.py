@@ -1,13 +1,33 @@
+import tracemalloc
+from dataclasses import replace
+
 import pytest
 
-from nri_plugin.allocation.annotations import read_pod_options
+from nri_plugin.allocation.annotations import (
+    MAX_KEYS,
+    MAX_MISSPELT,
+    MAX_TOTAL,
+    NAMES,
+    near_names,
+    ours,
+    read_pod_options,
+    read_running_options,
+)
 from nri_plugin.placement.request import Refusal
+from nri_plugin.protos import nri_pb2
 from tests.allocation.world import M16, rules
 
 
+def prefixed(annotations):
+    return {f"nri-cpuset/{key}": value for key, value in annotations.items()}
+
+
 def read(annotations, *node_options):
-    ours = {f"nri-cpuset/{key}": value for key, value in annotations.items()}
-    return read_pod_options(ours, "app", rules(M16, "0", *node_options))
+    return read_pod_options(prefixed(annotations), "app", rules(M16, "0", *node_options))
+
+
+def read_running(annotations, *node_options):
+    return read_running_options(prefixed(annotations), "app", rules(M16, "0", *node_options), "a")
 
 
 @pytest.mark.parametrize(
@@ -61,3 +81,127 @@ def test_own_options_replace_the_nodes_but_for_those_that_protect_others():
 def test_a_mistake_refuses_the_container_and_says_why(annotations, message):
     with pytest.raises(Refusal, match=message):
         read(annotations, "full-pcpus-only")
+
+
+@pytest.mark.parametrize(
+    ("patterns", "namespace", "allowed"),
+    [
+        (("telco",), "telco", True),
+        (("telco",), "telco-2", False),
+        (("db", "telco-*"), "telco-2", True),
+        (("*-prod",), "a-prod-copy", False),
+        (("*",), "any", True),
+        ((), "any", False),
+    ],
+)
+def test_who_may_use_an_annotation(patterns, namespace, allowed):
+    node = replace(rules(M16, "0"), allowed_annotations={"near": patterns})
+    annotations = prefixed({"NEAR.app": "eth0", "exclusive": "required"})
+    if allowed:
+        assert read_pod_options(annotations, "app", node, namespace=namespace).near == ("eth0",)
+    else:
+        with pytest.raises(Refusal, match=rf"'{namespace}'.*allowAnnotations\.near"):
+            read_pod_options(annotations, "app", node, namespace=namespace)
+    assert read_pod_options(annotations, "other", node, namespace=namespace).exclusive == "required"
+    running, yielded = read_running_options(annotations, "app", node, namespace)
+    assert (running.near, yielded) == (("eth0",), ())
+
+
+@pytest.mark.parametrize(
+    ("node", "holding", "yielding"),
+    [
+        pytest.param(
+            ["full-pcpus-only"],
+            {"exclusive": "false", "topology-policy": "none"},
+            {"cpu-options": "distribute-cpus-across-cores"},
+            id="the node has gained an option",
+        ),
+        pytest.param(
+            ["align-by-socket"],
+            {"near": "eth0"},
+            {"topology-policy": "single-numa-node"},
+            id="the topology policy is the one in conflict",
+        ),
+        pytest.param(
+            ["align-by-socket"],
+            {"topology-policy": "single-numa-node", "cpu-options": ""},
+            {},
+            id="one annotation lifts the other's conflict",
+        ),
+        pytest.param(
+            [],
+            {"topology-policy": "single-numa-node"},
+            {"cpu-options": "align-by-socket"},
+            id="of two in conflict only one yields",
+        ),
+        pytest.param(
+            [],
+            {"exclusive": "false"},
+            {"exclusive.app": "nope", "neer": "a", "nere": "a", "scale-down-delay": "1h"},
+            id="the pod's stands in for the container's own mistake",
+        ),
+        pytest.param([], {"near": "x" * 1025, "near.app": "a"}, {}, id="a loser's mistake is moot"),
+    ],
+)
+def test_for_a_running_container_only_what_is_wrong_yields(node, holding, yielding):
+    options, sentences = read_running(holding | yielding, *node)
+    assert options == read(holding, *node)
+    assert sorted(each.split("'")[1] for each in sentences) == sorted(prefixed(yielding))
+
+
+def for_containers(name, count, value):
+    return {f"{name}.c{number}": value for number in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("ballast", "limit", "exclusive"),
+    [
+        pytest.param(for_containers("x", 15000, ""), MAX_KEYS, "false", id="junk is dropped"),
+        pytest.param(for_containers("x", 9, "a" * 1000), MAX_TOTAL, "false", id="long junk too"),
+        pytest.param(for_containers("near", 99, "a"), MAX_KEYS, "required", id="the pod's hold"),
+        pytest.param(for_containers("x", 9, ""), MAX_MISSPELT, "false", id="unknown names"),
+        pytest.param({"x" * 9000: ""}, MAX_TOTAL, "false", id="a long key"),
+    ],
+)
+def test_past_the_limits_a_new_container_is_refused_and_a_running_one_reported(
+    ballast, limit, exclusive
+):
+    annotations = ballast | {"exclusive": "required", "exclusive.app": "false"}
+    with pytest.raises(Refusal, match=f"more than {limit} "):
+        read(annotations)
+    options, (sentence,) = read_running(annotations)
+    assert options.exclusive == exclusive
+    assert f"more than {limit} " in sentence
+    assert read_running(dict(reversed(annotations.items()))) == (options, (sentence,))
+
+
+def test_up_to_the_limits_all_count_and_others_annotations_do_not():
+    own = prefixed(for_containers("near", MAX_KEYS, "eth0"))
+    kept = ours(own | for_containers("example.com/x", 15000, "a"))
+    assert kept == own
+    assert read_pod_options(kept, "c99", rules(M16, "0")).near == ("eth0",)
+    assert near_names(kept) == ["eth0"] * 16
+
+
+@pytest.mark.parametrize(
+    "annotations",
+    [
+        pytest.param(for_containers("x", 15000, ""), id="many keys"),
+        pytest.param(dict.fromkeys(NAMES, "a" * 50000), id="huge values"),
+        pytest.param(dict.fromkeys(NAMES, "\U0001f600" * 1024), id="wide characters"),
+        pytest.param(for_containers("near", MAX_KEYS, "a" * 62), id="just within the limits"),
+        pytest.param(
+            {f"x.{n:01000}": "" for n in range(MAX_MISSPELT)}, id="misspelt and within them"
+        ),
+    ],
+)
+def test_the_worst_pod_is_kept_in_little_memory(annotations):
+    message = nri_pb2.PodSandbox(annotations=prefixed(annotations))
+    tracemalloc.start()
+    try:
+        kept = ours(message.annotations)
+        size, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept
+    assert size < 24 << 10

@@ -82,6 +82,16 @@ def test_kubelets_settings_can_be_pasted():
         ("metricsAddress:", {"metrics_address": None}),
         ("metricsAddress: off", {"metrics_address": None}),
         ("nriSocket: unix:///n.sock", {"nri_socket": Path("/n.sock")}),
+        (
+            "allowAnnotations: {nri-cpuset/Near: 'a, B-*', exclusive: [], cpu-options: [7, '*']}",
+            {
+                "allowed_annotations": {
+                    "near": ("a", "b-*"),
+                    "exclusive": (),
+                    "cpu-options": ("7", "*"),
+                }
+            },
+        ),
         ("stateDir: state", {"state_dir": Path("/etc/x/state")}),
         ("kubeletConfig: k.yaml", {"kubelet_config": Path("/var/lib/kubelet/k.yaml")}),
     ],
@@ -155,6 +165,11 @@ def test_host_root_prefixes_kubelets_paths_but_not_our_own():
         ("metricsAddress: 9437", "not an address such as"),
         ("metricsAddress: :65536", "a port up to 65535"),
         ("metricsAddress: ::1:9437", "not an address such as"),
+        ("allowAnnotations: [near]", "allowAnnotations: expected annotations with their"),
+        ("allowAnnotations: {neer: a}", "unknown annotation 'neer'; did you mean 'near'"),
+        ("allowAnnotations: {near: }", "near: the value is missing; write []"),
+        ("allowAnnotations: {near: team.*}", "near: 'team.*' is not a namespace"),
+        ("allowAnnotations: {near: [%s]}" % ("a," * 1001), "more than 1000 namespaces"),
         ("runDir: ''", "runDir: expected a path"),
         ("runDir: ~/run", "runDir: expected a path"),
     ],
@@ -162,6 +177,11 @@ def test_host_root_prefixes_kubelets_paths_but_not_our_own():
 def test_errors_name_the_file_and_the_cause(text, message):
     with pytest.raises(UserError, match=f"^{FILE}: .*{re.escape(message)}"):
         parse(text)
+
+
+def test_a_bare_star_gets_a_hint():
+    with pytest.raises(UserError, match="in quotes"):
+        parse("allowAnnotations:\n  near: [*]")
 
 
 WORDS = st.sampled_from(["numaNode", "limits", "memory", "cpu", "hugepages-0", "idle-siblings"])

@@ -71,6 +71,10 @@ def test_the_config_overrides_the_kernels_isolated_cpus(node, text, isolated):
     assert str(rules.isolated) == str(rules.machine.isolated) == isolated
 
 
+def test_the_rules_say_who_may_use_an_annotation(node):
+    assert read_rules(node("allowAnnotations: {near: a}")).allowed_annotations == {"near": ("a",)}
+
+
 def test_capacity_leaves_out_huge_pages_and_reserved_memory(node):
     config = node(
         "reservedMemory: [{numaNode: 0, limits: {memory: 1Gi, hugepages-1Gi: 1Gi}}]",
