@@ -119,9 +119,9 @@ def resizes(machine: Machine) -> list[float]:
         owned = placer.place(Request(3), Room(free, RESERVED, EMPTY, RESERVED), policy).cpus
         for count, samples in times.items():
             # As one grant, so that the shrink has to choose within it.
-            room, grants = Room(free - owned, RESERVED, EMPTY, RESERVED), Owned((owned,))
+            room, before = Room(free - owned, RESERVED, EMPTY, RESERVED), Owned((owned,))
             start = time.thread_time_ns()
-            owned = placer.resize(Request(count), room, policy, grants).cpus
+            owned = placer.resize(Request(count), room, policy, before).cpus
             samples.append((time.thread_time_ns() - start) / 1000)
         free -= owned
     return list(map(statistics.median, times.values()))

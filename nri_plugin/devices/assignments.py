@@ -44,17 +44,19 @@ class Unanswered(Exception):
 
 
 class Assignments:
+    """Asks kubelet for the NUMA nodes of a pod's devices. Pods that ask together share a call."""
+
     def __init__(self, config: Config) -> None:
         self._kubelet = PodResourcesClient(config.kubelet_root)
-        self._checkpoint = config.host_root / DEVICE_MANAGER / CHECKPOINT
-        self._registry = config.host_root / DEVICE_MANAGER / "kubelet.sock"
+        self._checkpoint = config.host.ours(f"{DEVICE_MANAGER}/{CHECKPOINT}")
+        self._registry = config.host.ours(f"{DEVICE_MANAGER}/kubelet.sock")
         self._next_list: asyncio.Task[api.ListPodResourcesResponse | str] | None = None
         self._last_list: asyncio.Task[api.ListPodResourcesResponse | str] | None = None
         self._devices_seen = False
         self._inventory_empty = False
 
     def ruled_out(self) -> bool:
-        """Whether no pod on this node can have a device from kubelet. It only looks up names."""
+        """Whether no pod here can have a device from kubelet. It reads no file, so is quick."""
         if os.access(self._checkpoint, os.F_OK):
             return False
         return os.access(self._registry, os.F_OK) or not self._kubelet.seen()
@@ -73,7 +75,7 @@ class Assignments:
             await asyncio.sleep(_INVENTORY_SECONDS)
 
     async def of(self, pod: PodSpec) -> ByContainer | None:
-        """The places of a pod's devices, or None if kubelet does not list the pod."""
+        """Find the nodes of a pod's devices, or None if kubelet does not list the pod."""
         recorded = await self._recorded(pod)
         if not recorded and (self._registry.exists() or not self._kubelet.seen()):
             if recorded is not None:
@@ -103,7 +105,7 @@ class Assignments:
         return None
 
     async def _fresh_listing(self) -> api.ListPodResourcesResponse:
-        """A List sent from now on. An earlier one may show an earlier pod of the same name."""
+        """Wait for a List sent from now on: an older one may show an older pod of this name."""
         calls = set()
         while True:
             self._next_list = self._next_list or asyncio.create_task(self._list())
@@ -119,7 +121,7 @@ class Assignments:
                 return listing
 
     async def _list(self) -> api.ListPodResourcesResponse | str:
-        """One List for all the pods that ask before it is sent, or why it failed."""
+        """Send one List for all the pods that are waiting. Return the reply, or why it failed."""
         if self._last_list and not self._last_list.done():
             await asyncio.wait([self._last_list], timeout=_OVERTAKE_SECONDS)
         self._last_list, self._next_list = self._next_list, None
@@ -129,6 +131,7 @@ class Assignments:
             return str(error)
 
     async def _has_none(self) -> bool:
+        """Whether kubelet says that it has no device with a NUMA node."""
         try:
             reply = await self._ask("GetAllocatableResources", api.AllocatableResourcesResponse)
         except Unanswered:

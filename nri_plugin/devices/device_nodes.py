@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nri_plugin.allocation.workload import Device
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.kernelfile import names_in, read_text
 from nri_plugin.placement.request import Locality
 from nri_plugin.topology.cpuset import EMPTY, NodeSet
@@ -19,22 +20,27 @@ _MEM, _NULL, _KMSG = 1, 3, 11
 
 
 def is_privileged(devices: Sequence[Device]) -> bool:
-    """NRI has no such flag. But only a copy of the host's /dev has null beside mem or kmsg."""
+    """Whether these are the device nodes of a privileged container.
+
+    NRI has no such flag, but only a copy of the host's /dev has null beside mem or kmsg.
+    """
     minors = {each.minor for each in devices if each.major == _MEMORY_MAJOR and each.kind == "c"}
     return _NULL in minors and (_MEM in minors or _KMSG in minors)
 
 
 class Devices:
-    def __init__(self, host_root: Path) -> None:
-        self.sys = Path(os.path.realpath(host_root)) / "sys"
+    """Reads the NUMA nodes of hardware from the host's sysfs."""
+
+    def __init__(self, host: HostPaths) -> None:
+        self.sys = Path(os.path.realpath(host.ours("/sys")))
 
     def inside(self, link: Path) -> Path | None:
-        """Where a link leads, unless that is nowhere or out of this sysfs."""
+        """Return where a link leads, unless that is nowhere or out of this sysfs."""
         target = Path(os.path.realpath(link))
         return target if target.is_relative_to(self.sys) and os.path.isdir(target) else None
 
     def node_of(self, entry: Path) -> NodeSet:
-        """The node of the hardware behind a sysfs entry. Empty if it has none."""
+        """Return the node of the hardware behind a sysfs entry. Empty if it has none."""
         directory = self.inside(entry / "device") or self.inside(entry)
         # virtio devices, partitions and mediated devices leave it to a parent to say.
         while directory and directory != self.sys:
@@ -44,7 +50,7 @@ class Devices:
         return EMPTY
 
     def localities(self, devices: Sequence[Device]) -> tuple[Locality, ...]:
-        """One for each driver that a container has device nodes of."""
+        """Make one hint for each driver that a container has device nodes of."""
         drivers: dict[tuple[str, int], dict[str, NodeSet]] = {}
         for device in devices:
             if device.kind in _KINDS and (nodes := self._nodes_of(device)):
@@ -65,7 +71,7 @@ class Devices:
         return self.node_of(entry)
 
     def _are_all(self, devices: Sequence[Device]) -> bool:
-        """Whether these are all that the host has, which says nothing about any of them."""
+        """Whether these are all of the host's devices, which says nothing about any of them."""
         listed = {(each.kind, f"{each.major}:{each.minor}") for each in devices}
         present = {
             (kind, number)

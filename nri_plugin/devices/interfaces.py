@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.devices.device_nodes import Devices
 from nri_plugin.errors import suggest
 from nri_plugin.host.kernelfile import names_in
@@ -28,18 +29,21 @@ _DOUBT_SECONDS = 0.5
 
 
 class Interfaces:
-    """sysfs answers at once. On a real node, netlink is asked about what sysfs does not show."""
+    """Finds the NUMA nodes of what `near` names.
 
-    def __init__(self, host_root: Path) -> None:
-        self._devices = Devices(host_root)
+    sysfs answers at once. On a real node, netlink is asked about what sysfs does not show.
+    """
+
+    def __init__(self, host: HostPaths) -> None:
+        self._devices = Devices(host)
         self._net = self._devices.sys / "class/net"
         self._pci = self._devices.sys / "bus/pci/devices"
-        self._has_netlink = host_root == Path("/")
+        self._has_netlink = host.root == Path("/")
         self._links: dict[str, list[str]] = {}
         self._dump: asyncio.Task[None] | None = None
 
     async def locate(self, text: str) -> tuple[Locality, ...]:
-        """Its place, or nothing if it has none. Raises Refusal if it does not exist."""
+        """Make the hint for one name, or none if it has no node. Raises Refusal if unknown."""
         name = text.strip()[: _LONGEST_NAME + 1]
         if address := _PCI_ADDRESS.fullmatch(name.lower()):
             name = address[0] if address[1] else f"0000:{address[0]}"
@@ -72,7 +76,7 @@ class Interfaces:
         return [name for name in names_in(self._net) if name != "bonding_masters"]
 
     def _port_nodes(self, names: Iterable[str]) -> NodeSet | None:
-        """The nodes of the physical ports at or below these interfaces. None if there are none."""
+        """Find the nodes of the physical ports at or below these interfaces. None if no port."""
         ports, seen, pending = [], set(), list(names)
         while pending:
             name = pending.pop()

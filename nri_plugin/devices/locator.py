@@ -47,12 +47,14 @@ class _Lookup(NamedTuple):
 
 
 class Locator:
+    """Gathers a container's device hints from kubelet, its device nodes and `near`."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         """Replace it on a reload. Only the topology scope is read again."""
         self._assignments = Assignments(config)
-        self._devices = Devices(config.host_root)
-        self._interfaces = Interfaces(config.host_root)
+        self._devices = Devices(config.host)
+        self._interfaces = Interfaces(config.host)
         self._pods: dict[str, dict[_Question, _Lookup]] = {}
         self._watcher: asyncio.Task[None] | None = None
 
@@ -68,14 +70,14 @@ class Locator:
         self._pods.clear()
 
     def prefetch(self, pod: PodSpec, near: Iterable[str]) -> None:
-        """Start on what the pod's containers will need."""
+        """Start looking up what the pod's containers will need."""
         for question in self._questions(pod, (), near):
             self._look_up(pod, question)
 
     def known(
         self, pod: PodSpec, container: ContainerSpec, near: Sequence[str]
     ) -> DeviceHints | None:
-        """The container's surroundings, or None if `find` must be awaited."""
+        """Return the container's hints if all are at hand, or None if `find` must be awaited."""
         questions = self._questions(pod, container.devices, near)
         if not questions:
             return NO_HINTS
@@ -90,7 +92,7 @@ class Locator:
     async def find(
         self, pod: PodSpec, container: ContainerSpec, near: Sequence[str], timeout: float
     ) -> DeviceHints:
-        """What can be learnt within the timeout. Raises Refusal for a bad `near`."""
+        """Gather the hints that come within the timeout. Raises Refusal for a bad `near`."""
         deadline = time.monotonic() + timeout
         lookups = {
             question: self._look_up(pod, question)
@@ -149,7 +151,10 @@ class Locator:
     def _share(
         self, answer: ByContainer, question: _Question, container: ContainerSpec
     ) -> tuple[Locality, ...]:
-        """Under pod scope the first container chooses for all, so it must see all devices."""
+        """Pick the container's part of an answer.
+
+        Under pod scope the first container chooses for all, so it must see all devices.
+        """
         own = question is _KUBELET and self.config.policy.scope is not Scope.POD
         return answer.get(container.name if own else WHOLE_POD, ())
 

@@ -12,6 +12,7 @@ from pyroute2 import IPRoute
 
 
 def bottom_links() -> dict[str, list[str]]:
+    """Map each name of each interface to the links at the bottom of its stack."""
     with IPRoute() as netlink:
         links = {link["index"]: link for link in netlink.get_links()}
     below: dict[int, set[int]] = defaultdict(set)

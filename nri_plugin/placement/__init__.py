@@ -1,1 +1,1 @@
-"""A request and what is free give CPUs and memory nodes, or a refusal. Pure."""
+"""Chooses the CPUs and memory nodes for a request, or refuses it. It does no I/O."""

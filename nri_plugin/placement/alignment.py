@@ -13,6 +13,8 @@ BOUNDARIES = ("core", "l3", "numa_node", "socket")
 
 
 class Span(NamedTuple):
+    """How many groups of one level some CPUs lie in, and how few would do."""
+
     spans: int
     needs: int
     """The fewest groups that hold as many CPUs, on an empty machine."""
@@ -25,6 +27,7 @@ def _levels(machine: Machine) -> dict[str, Level]:
 
 
 def alignment(machine: Machine, cpus: CpuSet) -> dict[str, Span]:
+    """Count the groups that `cpus` lie in, at each boundary."""
     online = cpus & machine.online
     return {
         boundary: Span(len(level.touching(online.mask)), level.needed(len(online)))

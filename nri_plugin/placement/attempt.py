@@ -1,4 +1,4 @@
-"""What every decision about one request shares: its supply, its hints, its checks, its memory."""
+"""The working state of one placement decision."""
 
 from __future__ import annotations
 
@@ -11,10 +11,15 @@ from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Refusal, Request, Room
 from nri_plugin.placement.resources import Booking
-from nri_plugin.placement.tables import Tables, bits
+from nri_plugin.placement.tables import CpuMask, NodeMask, Tables, bits
 
 
 class Attempt:
+    """One request being placed: its supply of CPUs, its hints, and the reasons so far.
+
+    Creation and resizing share its checks, and both end by booking memory through it.
+    """
+
     def __init__(self, tables: Tables, request: Request, room: Room, policy: Policy) -> None:
         self.tables = tables
         self.request = request
@@ -32,21 +37,21 @@ class Attempt:
         """Why the supply is less than what looks free, for a refusal to add."""
 
     def _device_hints(self) -> list[ListedHints]:
-        """The devices are already chosen, so each kind prefers exactly the nodes that it is on."""
+        """Make a hint for each kind of device, which prefers exactly the nodes that it is on."""
         places = [(it.name, self.tables.with_cpus(it.nodes.mask)) for it in self.request.localities]
         anywhere = reduce(or_, (nodes for _, nodes in places))
         return [ListedHints(name, [nodes], [anywhere]) for name, nodes in places if nodes]
 
-    def homes(self) -> list[int]:
-        """Where its CPUs belong if the hints do not agree, best first."""
+    def homes(self) -> list[NodeMask]:
+        """List the sets of nodes for the CPUs to fall back on if the hints disagree, best first."""
         homes = [self.within] if self.within else []
         if self.devices:
             places = [device.liked[0] for device in self.devices]
             homes += [reduce(and_, places), reduce(or_, places)]
         return homes
 
-    def anchor(self) -> int:
-        """The nodes of its devices, or else of its memory or huge pages."""
+    def anchor(self) -> NodeMask:
+        """Return the nodes to stay near: those of the devices, or else of the memory or pages."""
         if self.devices:
             return self.homes()[-1]
         nodes = self.request.mems.mask
@@ -54,7 +59,8 @@ class Attempt:
             nodes = reduce(or_, self.memory.preferred(), 0)
         return self.tables.with_cpus(nodes) if nodes else 0
 
-    def providers(self, free: int) -> list[Hints]:
+    def providers(self, free: CpuMask) -> list[Hints]:
+        """List the resources that have a say in the merge of hints."""
         providers: list[Hints] = [*self.devices]
         if self.memory and self.policy.static_memory and self.memory.possible:
             providers.append(self.memory)
@@ -63,8 +69,8 @@ class Attempt:
             providers.append(CpuHints(self.tables, free, self.request.cpus, by_socket))
         return providers
 
-    def supply(self, isolated: bool, owned: int = 0) -> int:
-        """The free CPUs of one kind, less one if the shared pool could otherwise be emptied."""
+    def supply(self, isolated: bool, owned: CpuMask = 0) -> CpuMask:
+        """Return the free CPUs, isolated or ordinary, less one if the pool could be emptied."""
         room, count = self.room, self.request.cpus - owned.bit_count()
         free = room.available.mask & self.tables.online & ~owned
         apart = free & room.isolated.mask
@@ -86,17 +92,17 @@ class Attempt:
             free ^= 1 << (split or shared).bit_length() - 1
         return free
 
-    def check_count(self, free: int) -> None:
+    def check_count(self, free: CpuMask) -> None:
         if self.request.cpus > free.bit_count():
             raise refusals.not_enough_cpus(self.request.cpus, free.bit_count()).noting(self.note)
 
-    def check_cores(self, physical: int, free: int) -> None:
+    def check_cores(self, physical: CpuMask, free: CpuMask) -> None:
         if self.request.cpus % self.tables.cores.threads:
             raise refusals.not_whole_cores(self.request.cpus, self.tables.cores.threads)
         if self.request.cpus > physical.bit_count():
             raise self.too_few_cores(physical, free)
 
-    def too_few_cores(self, physical: int, free: int) -> Refusal:
+    def too_few_cores(self, physical: CpuMask, free: CpuMask) -> Refusal:
         return refusals.not_enough_cores(
             self.request.cpus, physical.bit_count(), self.tables.cores.threads, free.bit_count()
         ).noting(self.note)
@@ -104,8 +110,8 @@ class Attempt:
     def misaligned(self, providers: list[Hints], rule: str = "") -> Refusal:
         return refusals.misaligned(self.tables, self.policy, providers, rule).noting(self.note)
 
-    def book_memory(self, cpus: int) -> tuple[int, Booking]:
-        """Its memory nodes, which are none unless memory is static, and what each is charged."""
+    def book_memory(self, cpus: CpuMask) -> tuple[NodeMask, Booking]:
+        """Choose the memory nodes, and what each is charged. Only static memory has nodes."""
         memory, tables, policy = self.memory, self.tables, self.policy
         if not memory:
             return 0, {}

@@ -13,7 +13,7 @@ _ONLY_WHEN_ALIGNED = (
 
 
 def conflict(policy: Policy, machine: Machine | None) -> str | None:
-    """Why `policy` has no clear meaning, and the alternative. None if it has one."""
+    """Say why `policy` has no clear meaning, and what to use instead. None if it is sound."""
     options = policy.options
     if {CpuOption.FULL_CORES, CpuOption.SPREAD_CORES} <= options:
         return (

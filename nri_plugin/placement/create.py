@@ -10,10 +10,11 @@ from nri_plugin.placement.packer import pack
 from nri_plugin.placement.policy import CpuOption, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.subsets import best
+from nri_plugin.placement.tables import CpuMask, NodeMask
 
 
-def create(attempt: Attempt) -> int:
-    """Its CPUs, which are none for a shared container. Raises Refusal."""
+def create(attempt: Attempt) -> CpuMask:
+    """Choose a new container's CPUs, which are none for a shared one. Raises Refusal."""
     if not attempt.request.cpus:
         if attempt.memory:
             attempt.nodes = min(_candidates(attempt, 0) or attempt.homes() or [0])
@@ -29,18 +30,19 @@ def create(attempt: Attempt) -> int:
     return _choose(attempt, attempt.supply(isolated=False))
 
 
-def _choose(attempt: Attempt, free: int) -> int:
+def _choose(attempt: Attempt, free: CpuMask) -> CpuMask:
+    """Choose among `free` by the policy's strategy, in whole cores if it demands them."""
     as_kubelet = attempt.policy.strategy is Strategy.KUBELET
     if not attempt.policy.whole_cores:
         return _as_kubelet(attempt, free) if as_kubelet else _aligned(attempt, free)
     cores = attempt.tables.cores
     whole = cores.whole(free)
     # A result that splits a core is decided again. Past the first, that takes uneven cores.
-    attempts = [(_aligned, whole), (_aligned, whole & cores.full_sized)]
+    ways = [(_aligned, whole), (_aligned, whole & cores.full_sized)]
     if as_kubelet:
-        attempts = [(_as_kubelet, free), (_as_kubelet, whole), *attempts]
+        ways = [(_as_kubelet, free), (_as_kubelet, whole), *ways]
     told = len(attempt.why)
-    for number, (choose, supply) in enumerate(attempts):
+    for number, (choose, supply) in enumerate(ways):
         if number or not as_kubelet:
             attempt.check_cores(supply, free)
         cpus = choose(attempt, supply)
@@ -50,8 +52,8 @@ def _choose(attempt: Attempt, free: int) -> int:
     raise attempt.too_few_cores(whole & cores.full_sized, free)
 
 
-def _candidates(attempt: Attempt, free: int) -> list[int]:
-    """The equally good sets of nodes that the policy admits. Empty if hints leave it open."""
+def _candidates(attempt: Attempt, free: CpuMask) -> list[NodeMask]:
+    """List the equally good sets of nodes that the policy admits; none if the hints are open."""
     tables, policy, count = attempt.tables, attempt.policy, attempt.request.cpus
     if within := attempt.within:
         attempt.why.append(f"Its pod was given {describe([within])}.")
@@ -70,13 +72,13 @@ def _candidates(attempt: Attempt, free: int) -> list[int]:
         names = ", ".join([provider.name for provider in providers])
         attempt.why.append(f"The hints ({names}) prefer {describe(merged.masks)}.")
     elif policy.topology is not TopologyPolicy.NONE:
-        pod_options = "; ".join(f"{it.name}: {describe(it.preferred())}" for it in providers)
-        attempt.why.append(f"The hints share no preferred nodes ({pod_options}).")
+        each_prefers = "; ".join(f"{it.name}: {describe(it.preferred())}" for it in providers)
+        attempt.why.append(f"The hints share no preferred nodes ({each_prefers}).")
     return merged.masks
 
 
-def _steer(attempt: Attempt, candidates: list[int]) -> list[int]:
-    """Memory that cannot refuse a container still breaks ties."""
+def _steer(attempt: Attempt, candidates: list[NodeMask]) -> list[NodeMask]:
+    """Narrow `candidates` to those nearest to the container's memory and huge pages."""
     tables, before = attempt.tables, len(candidates)
     if anchor := attempt.request.mems.mask & tables.all_nodes:
         candidates = tables.nearest(candidates, anchor)
@@ -87,7 +89,8 @@ def _steer(attempt: Attempt, candidates: list[int]) -> list[int]:
     return candidates
 
 
-def _aligned(attempt: Attempt, free: int) -> int:
+def _aligned(attempt: Attempt, free: CpuMask) -> CpuMask:
+    """Take the tightest fit in the sets of nodes that the hints allow."""
     tables, policy, count = attempt.tables, attempt.policy, attempt.request.cpus
     counted = countable(tables, policy, free, count)
     candidates = _candidates(attempt, counted)
@@ -115,7 +118,8 @@ def _aligned(attempt: Attempt, free: int) -> int:
     return cpus
 
 
-def _as_kubelet(attempt: Attempt, free: int) -> int:
+def _as_kubelet(attempt: Attempt, free: CpuMask) -> CpuMask:
+    """Take the lowest set of nodes that the hints allow, and pack it as kubelet does."""
     tables, options, count = attempt.tables, attempt.policy.options, attempt.request.cpus
     candidates = _candidates(attempt, free)
     nodes = min(candidates, default=0)

@@ -16,7 +16,7 @@ from nri_plugin.placement.subsets import MOST_SETS
 def distribute(
     free: Sequence[int], count: int, step: int, machine_cpus: int, machine_nodes: int
 ) -> list[tuple[int, int]]:
-    """The picks to make, as (position in `free`, CPUs). None at all if no even split exists."""
+    """List the picks to make, as (position in `free`, CPUs); none if no even split exists."""
     if count % step:
         return []
     steps_per_node = -(-machine_cpus // (step * machine_nodes))
@@ -39,7 +39,7 @@ def distribute(
 
 
 def _choices(nodes: list[int], size: int, free: Sequence[int]) -> Iterable[Sequence[int]]:
-    """Combinations in kubelet's order or, where there are too many, the roomiest alone."""
+    """List sets of `size` nodes in kubelet's order, or only the roomiest if they are too many."""
     if comb(len(nodes), size) > MOST_SETS:
         return [sorted(sorted(nodes, key=lambda node: -free[node])[:size])]
     # Nodes with the same room score the same, and the first wins a tie.
@@ -53,7 +53,7 @@ def _choices(nodes: list[int], size: int, free: Sequence[int]) -> Iterable[Seque
 def _deals(
     members: Sequence[int], left: Sequence[int], rest: int, step: int
 ) -> Iterator[tuple[int, list[int]]]:
-    """Each way to deal `rest` steps round some of `members`, and the squares that it removes."""
+    """Yield each way to deal `rest` steps round some of `members`, and the squares it removes."""
     if not rest:
         yield 0, []
     able = [node for node in members if left[node] >= step]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from nri_plugin.placement.subsets import best, covering, fewest
-from nri_plugin.placement.tables import Tables
+from nri_plugin.placement.tables import CpuMask, NodeMask, Tables
 
 BLOCK = 16
 """Free CPUs that serve a large request or a large growth, if they lie together."""
@@ -17,7 +17,7 @@ MOSTLY = 0.75
 LAST_FEW = 4
 """Free CPUs of a node that still spare most small growths a move to the next."""
 
-Fit = tuple[int, int, int, int]
+Fit = tuple[int, int, int, CpuMask]
 """A place with enough free CPUs, which sorts best first.
 
 The span of its nodes; its room; the room of its nodes, or 0 where that is not to count; its CPUs.
@@ -25,9 +25,14 @@ The span of its nodes; its room; the room of its nodes, or 0 where that is not t
 
 
 def tightest(
-    tables: Tables, candidates: list[int], free: int, count: int, near: int = 0, resized: int = 0
-) -> int:
-    """`count` of `free` in one of the `candidates`, which are sets of nodes that have the room.
+    tables: Tables,
+    candidates: list[NodeMask],
+    free: CpuMask,
+    count: int,
+    near: CpuMask = 0,
+    resized: CpuMask = 0,
+) -> CpuMask:
+    """Take `count` of `free` in one of the `candidates`, which are sets of nodes with room.
 
     A fit that spans nodes takes what it can from the CPUs `near`.
     """
@@ -59,7 +64,8 @@ def tightest(
     return _fewest_cores(tables, by_count, parts, count)
 
 
-def _in_one_l3(tables: Tables, candidates: list[int], free: int, count: int) -> list[Fit]:
+def _in_one_l3(tables: Tables, candidates: list[NodeMask], free: CpuMask, count: int) -> list[Fit]:
+    """List the fits that lie within one L3."""
     fits = []
     for nodes in candidates:
         # Of unused L3s, one in the fullest node goes first: the others stay side by side.
@@ -71,11 +77,18 @@ def _in_one_l3(tables: Tables, candidates: list[int], free: int, count: int) -> 
 
 
 def _in_fewest_l3s(
-    tables: Tables, candidates: list[int], free: int, count: int, liked: tuple[int, ...]
+    tables: Tables,
+    candidates: list[NodeMask],
+    free: CpuMask,
+    count: int,
+    liked: tuple[CpuMask, ...],
 ) -> list[Fit]:
-    """Where there are too many to list, they include those richest in each of `liked`."""
+    """List the fits that span the fewest L3s.
 
-    def orders(rooms: Mapping[int, int]) -> Iterator[list[int]]:
+    If they are too many, the list is a sample that has those richest in each of `liked`.
+    """
+
+    def orders(rooms: Mapping[CpuMask, int]) -> Iterator[list[CpuMask]]:
         for each in filter(None, liked):
             yield sorted(rooms, key=lambda cpus: -(cpus & each).bit_count())
 
@@ -91,8 +104,8 @@ def _in_fewest_l3s(
     return fits
 
 
-def _crowding(tables: Tables, cpus: int, free: int, count: int, resized: int) -> int:
-    """The harm in taking `count` of the free `cpus` of a fit. Each outweighs all lesser ones.
+def _crowding(tables: Tables, cpus: CpuMask, free: CpuMask, count: int, resized: CpuMask) -> int:
+    """Score the harm in taking `count` of a fit's free `cpus`. Each harm outweighs all lesser.
 
     Resized containers tend to grow again, so the room near them is worth keeping, but not at the
     price of a block that a large request needs.
@@ -109,7 +122,7 @@ def _crowding(tables: Tables, cpus: int, free: int, count: int, resized: int) ->
     return 4 * breaks_a_block + 2 * fills_their_node + shares_their_l3
 
 
-def _cores_needed(by_count: list[int], cpus: int, count: int) -> int:
+def _cores_needed(by_count: list[CpuMask], cpus: CpuMask, count: int) -> int:
     cores = 0
     for size in range(len(by_count) - 1, 0, -1):
         there = (by_count[size] & cpus).bit_count()
@@ -119,8 +132,10 @@ def _cores_needed(by_count: list[int], cpus: int, count: int) -> int:
     return cores
 
 
-def _fewest_cores(tables: Tables, by_count: list[int], parts: list[int], count: int) -> int:
-    """`count` CPUs on the fewest cores, from the earliest of `parts`, lowest first."""
+def _fewest_cores(
+    tables: Tables, by_count: list[CpuMask], parts: list[CpuMask], count: int
+) -> CpuMask:
+    """Take `count` CPUs on the fewest cores, from the earliest of `parts`, lowest first."""
     core_of, chosen = tables.cores.of_cpu, 0
     for size in range(len(by_count) - 1, 0, -1):
         for part in parts:
@@ -136,9 +151,9 @@ def _fewest_cores(tables: Tables, by_count: list[int], parts: list[int], count: 
 
 
 def _on_one_core(
-    tables: Tables, by_count: list[int], parts: list[int], count: int, chosen: int
-) -> int:
-    """`count` threads of the fullest core that has them, so that a split core is used up."""
+    tables: Tables, by_count: list[CpuMask], parts: list[CpuMask], count: int, chosen: CpuMask
+) -> CpuMask:
+    """Take `count` threads of the fullest core that has them, to use up a split core."""
     for alike in by_count[count:]:
         for part in parts:
             if cpus := alike & part & ~chosen:

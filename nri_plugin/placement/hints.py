@@ -1,6 +1,6 @@
 """Hint providers: the sets of NUMA nodes that could serve one resource, and the preferred ones.
 
-kubelet lists every such set. These answer questions about sets instead, and list only a few.
+kubelet lists every such set. A provider here answers questions about sets, and lists only a few.
 """
 
 from __future__ import annotations
@@ -10,17 +10,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from nri_plugin.placement.subsets import EXACT_NODES, covering, fewest
-from nri_plugin.placement.tables import Tables, bits
+from nri_plugin.placement.tables import CpuMask, NodeMask, Tables, bits
 from nri_plugin.topology.cpuset import NodeSet
-
-ANY = -1
-"""The hint without a mask, which goes with every other. kubelet's recorded merges have them."""
 
 _MOST_SEEDS = 8
 _MOST_SHOWN = 4
 
 
 class Hints(Protocol):
+    """What the merge asks of one resource."""
+
     @property
     def name(self) -> str: ...
 
@@ -28,16 +27,19 @@ class Hints(Protocol):
     def complete(self) -> bool:
         """Whether `preferred` leaves none out."""
 
-    def preferred(self) -> list[int]: ...
+    def preferred(self) -> list[NodeMask]: ...
 
-    def prefers(self, nodes: int) -> bool: ...
+    def prefers(self, nodes: NodeMask) -> bool: ...
 
-    def masks(self) -> list[int]:
-        """Preferred or not. On a large machine a sample, which has some of the narrowest."""
+    def masks(self) -> list[NodeMask]:
+        """List the sets that could serve, preferred or not.
+
+        On a large machine the list is a sample, which has some of the narrowest.
+        """
 
 
-def describe(masks: Sequence[int]) -> str:
-    """`node 0`, `any one of nodes 0-3` or `nodes 0-1 or 2-3`."""
+def describe(masks: Sequence[NodeMask]) -> str:
+    """Put sets of nodes in words: `node 0`, `any one of nodes 0-3` or `nodes 0-1 or 2-3`."""
     if not masks:
         return "no node"
     if len(masks) == 1:
@@ -53,20 +55,20 @@ class ListedHints:
     """Hints that are few enough to write down, as those of devices are."""
 
     name: str
-    liked: list[int]
-    others: list[int]
+    liked: list[NodeMask]
+    others: list[NodeMask]
 
     @property
     def complete(self) -> bool:
-        return ANY not in self.liked
+        return True
 
-    def preferred(self) -> list[int]:
+    def preferred(self) -> list[NodeMask]:
         return self.liked
 
-    def prefers(self, nodes: int) -> bool:
-        return nodes in self.liked or ANY in self.liked
+    def prefers(self, nodes: NodeMask) -> bool:
+        return nodes in self.liked
 
-    def masks(self) -> list[int]:
+    def masks(self) -> list[NodeMask]:
         return self.liked + self.others
 
 
@@ -74,21 +76,24 @@ class Supply:
     """The sets of nodes whose amounts cover every one of some needs."""
 
     def __init__(
-        self, tables: Tables, needs: Sequence[tuple[int, Mapping[int, int]]], near: int = 0
+        self,
+        tables: Tables,
+        needs: Sequence[tuple[int, Mapping[NodeMask, int]]],
+        near: NodeMask = 0,
     ) -> None:
-        """Each need comes with what each node has. Samples include the sets nearest to `near`."""
+        """Pair each need with what each node has. Samples include the sets nearest to `near`."""
         self.tables = tables
         self.needs = needs
         self.near = near
-        self._narrowest: list[int] | None = None
+        self._narrowest: list[NodeMask] | None = None
 
-    def offers(self, nodes: int) -> bool:
+    def offers(self, nodes: NodeMask) -> bool:
         return all(
             sum(amounts.get(node, 0) for node in bits(nodes)) >= need
             for need, amounts in self.needs
         )
 
-    def of_size(self, size: int) -> list[int]:
+    def of_size(self, size: int) -> list[NodeMask]:
         need, amounts = self.needs[0]
         found = covering(amounts, size, need, self._orders)
         if size == 1:
@@ -100,18 +105,18 @@ class Supply:
             found = list(filter(self.offers, set(found)))
         return found
 
-    def narrowest(self) -> list[int]:
+    def narrowest(self) -> list[NodeMask]:
         if self._narrowest is None:
             self._narrowest = self.of_size(1) or self._wider()
         return self._narrowest
 
-    def masks(self) -> list[int]:
+    def masks(self) -> list[NodeMask]:
         nodes = self.needs[0][1]
         if len(nodes) <= EXACT_NODES:
             return [mask for size in range(len(nodes)) for mask in self.of_size(size + 1)]
         return [*self.narrowest(), sum(nodes)] if self.narrowest() else []
 
-    def _wider(self) -> list[int]:
+    def _wider(self) -> list[NodeMask]:
         sizes = [fewest(amounts.values(), need) for need, amounts in self.needs]
         if not all(sizes):
             return []
@@ -124,8 +129,8 @@ class Supply:
             union |= covering(amounts, size, need, self._orders)[0]
         return [union]
 
-    def _orders(self, amounts: Mapping[int, int]) -> Iterator[list[int]]:
-        """Outward from `near`, or else from roomy nodes in different neighbourhoods."""
+    def _orders(self, amounts: Mapping[NodeMask, int]) -> Iterator[list[NodeMask]]:
+        """Yield the nodes outward from `near`, or else from roomy nodes that lie apart."""
         if self.near:
             yield self.tables.outward(self.near)
             return
@@ -139,10 +144,12 @@ class Supply:
 
 
 class CpuHints(Supply):
+    """The sets of nodes that have `count` free CPUs. The narrowest possible are preferred."""
+
     name = "CPU"
 
     def __init__(
-        self, tables: Tables, free: int, count: int, by_socket: bool = False, near: int = 0
+        self, tables: Tables, free: CpuMask, count: int, by_socket: bool = False, near: NodeMask = 0
     ) -> None:
         amounts = {node: (cpus & free).bit_count() for node, cpus in tables.node_cpus.items()}
         super().__init__(tables, [(count, amounts)], near)
@@ -157,17 +164,17 @@ class CpuHints(Supply):
             self.sockets = -(-self.width // nodes_per_socket)
         self.complete = self.width == 1 and not by_socket
 
-    def offers(self, nodes: int) -> bool:
+    def offers(self, nodes: NodeMask) -> bool:
         tables = self.tables
         enough = (tables.cpus_of(nodes) & self.free).bit_count() >= self.count
         return enough and not nodes & ~tables.cpu_nodes
 
-    def prefers(self, nodes: int) -> bool:
+    def prefers(self, nodes: NodeMask) -> bool:
         return self.offers(nodes) and (
             nodes.bit_count() == self.width or self.tables.sockets_in(nodes) == self.sockets
         )
 
-    def preferred(self) -> list[int]:
+    def preferred(self) -> list[NodeMask]:
         if self.complete:
             return self.of_size(1)
         narrowest = self.narrowest()
@@ -175,7 +182,7 @@ class CpuHints(Supply):
             return narrowest
         return list(self._within_sockets()) if self.sockets else []
 
-    def _within_sockets(self) -> Iterator[int]:
+    def _within_sockets(self) -> Iterator[NodeMask]:
         tables = self.tables
         amounts = {socket: (socket & self.free).bit_count() for socket in tables.sockets.ids}
         for cpus in covering(amounts, self.sockets, self.count, lambda _: ()):

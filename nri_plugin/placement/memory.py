@@ -17,7 +17,7 @@ from nri_plugin.placement.resources import (
     shortfalls,
 )
 from nri_plugin.placement.subsets import EXACT_NODES, best
-from nri_plugin.placement.tables import Tables, bits
+from nri_plugin.placement.tables import NodeMask, Tables, bits
 from nri_plugin.topology.cpuset import NodeSet
 
 
@@ -48,7 +48,7 @@ class MemoryHints:
         self._width = 1 if self.complete else self._width_when_empty()
         self._liked = {mask for mask in self._narrowest if mask.bit_count() <= self._width}
 
-    def _by_node(self, name: str, used: Booking) -> dict[int, int]:
+    def _by_node(self, name: str, used: Booking) -> dict[NodeMask, int]:
         left = dict.fromkeys(self.tables.every_node, 0)
         for node, has in self.room.capacity.items():
             taken = used.get(node, NOTHING)
@@ -66,8 +66,8 @@ class MemoryHints:
         narrowest = Supply(self.tables, needs).narrowest() or [0]
         return max(narrowest[0].bit_count(), self.required.bit_count())
 
-    def _including(self, nodes: int) -> list[int]:
-        """The narrowest hints that include `nodes`."""
+    def _including(self, nodes: NodeMask) -> list[NodeMask]:
+        """List the narrowest hints that include `nodes`."""
         if nodes and self.offers(nodes):
             return [nodes]
         singles = [] if nodes else self._any.of_size(1)
@@ -86,26 +86,26 @@ class MemoryHints:
             found += [nodes | rest for rest in Supply(self.tables, needs, nodes).narrowest()]
         return best(found, int.bit_count)
 
-    def _respects_groups(self, nodes: int) -> bool:
+    def _respects_groups(self, nodes: NodeMask) -> bool:
         if nodes in self._groups or not nodes & self._grouped:
             return True
         # A container adopted with nodes that cut across groups is not judged again.
         return nodes == self.required and all(nodes & ~group for group in self._groups)
 
-    def offers(self, nodes: int) -> bool:
+    def offers(self, nodes: NodeMask) -> bool:
         return (
             not self.required & ~nodes and self._respects_groups(nodes) and self._any.offers(nodes)
         )
 
-    def preferred(self) -> list[int]:
+    def preferred(self) -> list[NodeMask]:
         return list(self._liked)
 
-    def prefers(self, nodes: int) -> bool:
+    def prefers(self, nodes: NodeMask) -> bool:
         if self.complete:
             return nodes in self._liked
         return nodes.bit_count() == self._width and self.offers(nodes)
 
-    def masks(self) -> list[int]:
+    def masks(self) -> list[NodeMask]:
         wider = self._any.masks() if len(self.tables.every_node) <= EXACT_NODES else self._groups
         return list({*self._narrowest, *filter(self.offers, wider)})
 
@@ -113,12 +113,12 @@ class MemoryHints:
     def possible(self) -> bool:
         return bool(self._narrowest)
 
-    def can_include(self, nodes: int) -> bool:
+    def can_include(self, nodes: NodeMask) -> bool:
         """Whether static memory could be on `nodes`, with others if need be."""
         return self.policy.static_memory and bool(self._including(nodes))
 
-    def steer(self, candidates: list[int]) -> list[int]:
-        """The candidates that have the room or, failing that, lie nearest to it."""
+    def steer(self, candidates: list[NodeMask]) -> list[NodeMask]:
+        """Keep the candidates that have the room or, failing that, lie nearest to it."""
         if not self._narrowest:
             return candidates
         if self.complete and candidates[0].bit_count() == 1:
@@ -129,8 +129,11 @@ class MemoryHints:
             return served
         return self.tables.nearest(candidates, reduce(or_, self._narrowest))
 
-    def nodes_for(self, home: int) -> int:
-        """`home` if it will do; else a wider set; else the nearest other. It must be `possible`."""
+    def nodes_for(self, home: NodeMask) -> NodeMask:
+        """Choose the memory nodes: `home`, else a wider set, else the nearest other.
+
+        The request must be `possible`.
+        """
         if home in self._liked:
             return home
         capacity = self.room.capacity
@@ -142,8 +145,8 @@ class MemoryHints:
             options = best(self.tables.nearest(options, home), self.tables.span)
         return min(options)
 
-    def book(self, order: list[int]) -> Booking:
-        """Fill the nodes one after another. What none of them has is not booked."""
+    def book(self, order: list[NodeMask]) -> Booking:
+        """Charge the nodes in `order`, each until it is full. What none has is not booked."""
         charged: dict[int, dict[str, int]] = {}
         for name, need in self._amounts.items():
             for node in order:
@@ -154,11 +157,11 @@ class MemoryHints:
                     break
         return {node: Resources(0, each.pop(MEMORY, 0), each) for node, each in charged.items()}
 
-    def lacks(self, nodes: int) -> list[Shortfall]:
+    def lacks(self, nodes: NodeMask) -> list[Shortfall]:
         return shortfalls(self.need, NodeSet(nodes), self.room.capacity, self.room.used)
 
-    def usable(self) -> list[int]:
-        """The widest sets of nodes that the groups leave open to it."""
+    def usable(self) -> list[NodeMask]:
+        """List the widest sets of nodes that the groups leave open to the request."""
         unused = self.tables.all_nodes & ~self._grouped
         sets = [nodes for nodes in (*self._groups, unused) if nodes and not self.required & ~nodes]
         return sets or [self.required]

@@ -9,36 +9,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nri_plugin.placement.hints import ANY, Hints
+from nri_plugin.placement.hints import Hints
 from nri_plugin.placement.policy import Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.subsets import best
-from nri_plugin.placement.tables import Tables
+from nri_plugin.placement.tables import NodeMask, Tables
 
 
 @dataclass(slots=True)
 class Merged:
-    masks: list[int]
+    """The result of a merge, and whether the topology policy admits it."""
+
+    masks: list[NodeMask]
     """Equally good sets of nodes, of which kubelet takes the lowest. Empty means no mask."""
     preferred: bool
     admitted: bool
 
 
 def merge(tables: Tables, providers: Sequence[Hints], policy: Policy) -> Merged:
-    """A provider without an opinion is left out of `providers`."""
+    """Find the best sets of nodes for all of `providers`, each of which has an opinion."""
     as_kubelet = policy.strategy is Strategy.KUBELET
     if as_kubelet and policy.topology is TopologyPolicy.NONE:
         return Merged([], preferred=False, admitted=True)
     single = policy.topology is TopologyPolicy.SINGLE_NODE
-    masks = _agreed(providers)
-    anywhere = ANY in masks or not providers
-    masks = best([mask for mask in masks if mask != ANY], int.bit_count)
+    if not providers:
+        return Merged([] if single else [tables.all_nodes], preferred=True, admitted=True)
+    masks = best(_agreed(providers), int.bit_count)
     if single and masks and masks[0].bit_count() > 1:
         masks = []
-    preferred = anywhere or bool(masks)
+    preferred = bool(masks)
     if single and masks == [tables.all_nodes]:
         masks = []
-    elif anywhere and not masks and not single:
-        masks = [tables.all_nodes]
     if not preferred and as_kubelet and not single:
         # The aligned strategy has no use for this: the mask may hold nothing that is needed.
         masks = _compromises(tables, providers)
@@ -47,8 +47,8 @@ def merge(tables: Tables, providers: Sequence[Hints], policy: Policy) -> Merged:
     return Merged(masks, preferred, admitted=preferred or not policy.topology.strict)
 
 
-def _agreed(providers: Sequence[Hints]) -> list[int]:
-    """The masks that every provider prefers."""
+def _agreed(providers: Sequence[Hints]) -> list[NodeMask]:
+    """List the masks that every provider prefers."""
     for source in providers:
         if source.complete:
             masks = source.preferred()
@@ -62,15 +62,15 @@ def _agreed(providers: Sequence[Hints]) -> list[int]:
     return masks
 
 
-def _compromises(tables: Tables, providers: Sequence[Hints]) -> list[int]:
-    """The intersections of hints that are nearest in size to what the widest provider needs."""
+def _compromises(tables: Tables, providers: Sequence[Hints]) -> list[NodeMask]:
+    """List the intersections of hints that are nearest in size to the widest need."""
     reachable, target = {tables.all_nodes}, 0
     for provider in providers:
         if masks := provider.masks():
             reachable = {mask & other for mask in masks for other in reachable} - {0}
-            target = max(target, min((m.bit_count() for m in masks if m != ANY), default=0))
+            target = max(target, min(map(int.bit_count, masks)))
 
-    def misfit(mask: int) -> int:
+    def misfit(mask: NodeMask) -> int:
         size = mask.bit_count()
         return target - size if size <= target else size
 

@@ -11,13 +11,16 @@ from nri_plugin.placement.fit import tightest
 from nri_plugin.placement.hints import CpuHints
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.subsets import best
-from nri_plugin.placement.tables import Tables, bits
+from nri_plugin.placement.tables import CpuMask, NodeMask, Tables, bits
 
 
 def nearest_nodes(
-    tables: Tables, free: int, count: int, homes: Iterable[int] = (), anchor: int = 0
-) -> list[int]:
-    """The fewest nodes that hold `count`, nearest to `anchor`, in the first home that has room."""
+    tables: Tables, free: CpuMask, count: int, homes: Iterable[NodeMask] = (), anchor: NodeMask = 0
+) -> list[NodeMask]:
+    """List the narrowest sets of nodes that hold `count` CPUs and lie nearest to `anchor`.
+
+    They lie within the first of `homes` that has the room, if any has.
+    """
     for home in homes:
         if (there := free & tables.cpus_of(home)).bit_count() >= count:
             free = there
@@ -26,8 +29,10 @@ def nearest_nodes(
     return tables.nearest(candidates, anchor) if anchor else candidates
 
 
-def countable(tables: Tables, policy: Policy, free: int, count: int, owned: int = 0) -> int:
-    """The CPUs that count in choosing nodes. With no topology policy, a spread counts cores."""
+def countable(
+    tables: Tables, policy: Policy, free: CpuMask, count: int, owned: CpuMask = 0
+) -> CpuMask:
+    """Return the CPUs that count in choosing nodes. Without a policy, a spread counts cores."""
     if not policy.spread_cores or policy.topology is not TopologyPolicy.NONE:
         return free
     threads = tables.cores.firsts(free & ~tables.cores.around(owned))
@@ -35,19 +40,24 @@ def countable(tables: Tables, policy: Policy, free: int, count: int, owned: int 
 
 
 class Narrower:
-    """Each step takes `count` of `free`, in one of the `candidates`, to join the CPUs `owned`.
+    """Applies the CPU options one after another, down to the search for the tightest fit.
 
-    A step settles one concern and hands what is left to the next. Every candidate has room.
+    Each step takes `count` of `free`, in one of the `candidates`, to join the CPUs `owned`. It
+    settles one concern and hands the rest to the next. Every candidate has room.
     """
 
-    def __init__(self, tables: Tables, policy: Policy, anchor: int = 0, resized: int = 0) -> None:
-        """A fit that spans nodes takes what it can from the nodes of `anchor`."""
+    def __init__(
+        self, tables: Tables, policy: Policy, anchor: NodeMask = 0, resized: CpuMask = 0
+    ) -> None:
+        """Set up a search in which a fit that spans nodes takes what it can from `anchor`."""
         self.tables = tables
         self.policy = policy
         self.near = tables.cpus_of(anchor)
         self.resized = resized
 
-    def take(self, candidates: list[int], free: int, count: int, owned: int = 0) -> int:
+    def take(
+        self, candidates: list[NodeMask], free: CpuMask, count: int, owned: CpuMask = 0
+    ) -> CpuMask:
         tables = self.tables
         if candidates[0].bit_count() > 1:
             if CpuOption.ALIGN_SOCKET in self.policy.options:
@@ -60,14 +70,17 @@ class Narrower:
             return self._of_one_kind(candidates, free, count, owned)
         return self._outward(candidates, free, count, owned)
 
-    def _with_room(self, candidates: list[int], free: int, count: int) -> list[int]:
+    def _with_room(self, candidates: list[NodeMask], free: CpuMask, count: int) -> list[NodeMask]:
         cpus_of = self.tables.cpus_of
         return [nodes for nodes in candidates if (cpus_of(nodes) & free).bit_count() >= count]
 
-    def _roomiest(self, candidates: list[int], cpus: int) -> int:
+    def _roomiest(self, candidates: list[NodeMask], cpus: CpuMask) -> NodeMask:
         return max(candidates, key=lambda nodes: (self.tables.cpus_of(nodes) & cpus).bit_count())
 
-    def _across_nodes(self, candidates: list[int], free: int, count: int, owned: int) -> int:
+    def _across_nodes(
+        self, candidates: list[NodeMask], free: CpuMask, count: int, owned: CpuMask
+    ) -> CpuMask:
+        """Split the CPUs over the nodes of one candidate, as evenly as their room allows."""
         tables = self.tables
         room = {node: (cpus & free).bit_count() for node, cpus in tables.node_cpus.items()}
         has = {node: (cpus & owned).bit_count() for node, cpus in tables.node_cpus.items()}
@@ -75,8 +88,8 @@ class Narrower:
         total = count + owned.bit_count()
         share = total // candidates[0].bit_count() // step * step
 
-        def unevenness(nodes: int) -> int:
-            """What the nodes lack of their shares, and of one more step each for the remainder."""
+        def unevenness(nodes: NodeMask) -> int:
+            """Count what the nodes lack of their shares, and of a step each for the remainder."""
             most = [has[node] + room[node] for node in bits(nodes)]
             short = sum([share - cpus for cpus in most if cpus < share])
             return short + max(total - sum([min(cpus, share + step) for cpus in most]), 0)
@@ -88,8 +101,10 @@ class Narrower:
             for node, quota in _level_out(nodes, has, room, count, step).items()
         )
 
-    def _across_cores(self, candidates: list[int], free: int, count: int, owned: int) -> int:
-        """One thread on each core before a second on any."""
+    def _across_cores(
+        self, candidates: list[NodeMask], free: CpuMask, count: int, owned: CpuMask
+    ) -> CpuMask:
+        """Take one thread on each core before a second on any."""
         cores, taken = self.tables.cores, 0
         while True:
             free &= self.tables.cpus_of(candidates[0]) if len(candidates) == 1 else free
@@ -104,9 +119,9 @@ class Narrower:
             count -= layer.bit_count()
 
     def _on_unused_cores(
-        self, candidates: list[int], free: int, unused: int, count: int, owned: int
-    ) -> int:
-        """Cores that nothing else runs on, where that is no slower and no wider."""
+        self, candidates: list[NodeMask], free: CpuMask, unused: CpuMask, count: int, owned: CpuMask
+    ) -> CpuMask:
+        """Take cores that nothing else runs on, where that is no slower and no wider."""
         tables = self.tables
         chosen = self._of_one_kind(candidates, free, count, owned)
         for cpu in bits(chosen & ~unused):
@@ -116,13 +131,15 @@ class Narrower:
         if not chosen & ~unused or not (fitting := self._with_room(candidates, unused, count)):
             return chosen
 
-        def cost(cpus: int) -> tuple[int, int]:
+        def cost(cpus: CpuMask) -> tuple[int, int]:
             return (cpus & tables.slow).bit_count(), len(tables.l3s.touching(cpus | owned))
 
         return min(self._of_one_kind(fitting, unused, count, owned), chosen, key=cost)
 
-    def _of_one_kind(self, candidates: list[int], free: int, count: int, owned: int) -> int:
-        """Fast cores before slow ones, and one kind if that is possible."""
+    def _of_one_kind(
+        self, candidates: list[NodeMask], free: CpuMask, count: int, owned: CpuMask
+    ) -> CpuMask:
+        """Take fast cores before slow ones, and only one kind if that is possible."""
         slow = self.tables.slow
         kinds = [free & ~slow, free & slow]
         if owned and not owned & ~slow:
@@ -135,8 +152,10 @@ class Narrower:
         first = kinds[0] & self.tables.cpus_of(nodes)
         return first | self._outward([nodes], kinds[1], count - first.bit_count(), owned | first)
 
-    def _outward(self, candidates: list[int], free: int, count: int, owned: int) -> int:
-        """The rest of the cores owned, then of their L3s, then of their nodes, then the others."""
+    def _outward(
+        self, candidates: list[NodeMask], free: CpuMask, count: int, owned: CpuMask
+    ) -> CpuMask:
+        """Take the rest of the cores owned, then of their L3s, then of their nodes, then others."""
         tables, near, taken = self.tables, self.near, 0
         if not owned:
             return tightest(tables, candidates, free, count, near, self.resized)
@@ -154,9 +173,13 @@ class Narrower:
 
 
 def _level_out(
-    nodes: int, has: Mapping[int, int], room: Mapping[int, int], count: int, step: int
-) -> dict[int, int]:
-    """How many of `count` each node gives, so that their totals end as even as they can."""
+    nodes: NodeMask,
+    has: Mapping[NodeMask, int],
+    room: Mapping[NodeMask, int],
+    count: int,
+    step: int,
+) -> dict[NodeMask, int]:
+    """Share `count` among `nodes`, so that their totals end as even as they can."""
     turns = sorted(
         (has[node] + given, node, min(step, room[node] - given))
         for node in bits(nodes)

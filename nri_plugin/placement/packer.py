@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 
 from nri_plugin.placement.distribute import distribute
 from nri_plugin.placement.policy import CpuOption
-from nri_plugin.placement.tables import Level, Tables, bits
+from nri_plugin.placement.tables import CpuMask, Level, Tables, bits
 
 
 def pack(
-    tables: Tables, available: int, count: int, options: frozenset[CpuOption] = frozenset()
-) -> int:
-    """`count` of the `available` CPUs, of which there must be enough."""
+    tables: Tables, available: CpuMask, count: int, options: frozenset[CpuOption] = frozenset()
+) -> CpuMask:
+    """Pick `count` of the `available` CPUs as kubelet does. There must be enough."""
     if count == 0:
         return 0
     if count == available.bit_count():
@@ -32,7 +32,7 @@ def pack(
     return available ^ packer.available
 
 
-def _ranked(level: Level, within: int, available: int) -> list[int]:
+def _ranked(level: Level, within: CpuMask, available: CpuMask) -> list[CpuMask]:
     groups = level.touching(within & available)
     if len(groups) > 1:
         groups.sort(key=lambda group: ((group & available).bit_count(), level.ids[group]))
@@ -40,7 +40,9 @@ def _ranked(level: Level, within: int, available: int) -> list[int]:
 
 
 class _Packer:
-    def __init__(self, tables: Tables, available: int, count: int) -> None:
+    """One pick in progress: the CPUs that are still available, and how many are still needed."""
+
+    def __init__(self, tables: Tables, available: CpuMask, count: int) -> None:
         self.tables = tables
         self.available = available
         self.need = count
@@ -63,38 +65,38 @@ class _Packer:
         if self.need:
             self._take_singly(self._below(self.inner, cores))
 
-    def in_order(self, level: Level) -> list[int]:
-        """The nodes or the sockets that have an available CPU, fullest first."""
+    def in_order(self, level: Level) -> list[CpuMask]:
+        """List the nodes or the sockets that have an available CPU, fullest first."""
         if level is self.outer:
             return _ranked(level, self.available, self.available)
         return list(dict.fromkeys(self._below(self.outer, level)))
 
-    def _below(self, upper: Level, lower: Level) -> Iterator[int]:
+    def _below(self, upper: Level, lower: Level) -> Iterator[CpuMask]:
         available = self.available  # The order is fixed now, though it is worked out lazily.
         return (
             group for parent in self.in_order(upper) for group in _ranked(lower, parent, available)
         )
 
-    def _take(self, cpus: int) -> None:
+    def _take(self, cpus: CpuMask) -> None:
         self.available ^= cpus
         self.need -= cpus.bit_count()
 
-    def _sweep(self, groups: Iterable[int]) -> None:
+    def _sweep(self, groups: Iterable[CpuMask]) -> None:
         for group in groups:
             if group & self.available == group and group.bit_count() <= self.need:
                 self._take(group)
             if not self.need:
                 return
 
-    def _take_singly(self, groups: Iterable[int]) -> None:
+    def _take_singly(self, groups: Iterable[CpuMask]) -> None:
         for group in groups:
             for cpu in bits(group & self.available):
                 if not self.need:
                     return
                 self._take(cpu)
 
-    def _across_cores(self) -> Iterator[int]:
-        """Socket by socket, the first thread of every core, then the second, and so on."""
+    def _across_cores(self) -> Iterator[CpuMask]:
+        """Yield, socket by socket, the first thread of every core, then the second, and so on."""
         for socket in self.in_order(self.tables.sockets):
             while socket:
                 threads = self.tables.cores.firsts(socket)

@@ -42,6 +42,8 @@ class Strategy(StrEnum):
 
 @dataclass(frozen=True)
 class Policy:
+    """The rules for one container: the node's settings, with its pod's annotations applied."""
+
     options: frozenset[CpuOption] = frozenset()
     topology: TopologyPolicy = TopologyPolicy.BEST_EFFORT
     scope: Scope = Scope.CONTAINER

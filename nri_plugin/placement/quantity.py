@@ -20,7 +20,7 @@ _QUANTITY = re.compile(r"([+-]?)([0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE]([+-]?[0-9]+)|(
 
 
 def parse_quantity(text: str) -> Fraction:
-    """The value, rounded away from zero to nine decimals. Raises ValueError, naming the cause."""
+    """Read a quantity, rounded away from zero to nine decimals. Raises ValueError."""
     text = text.strip()
     if len(text) > _LONGEST:
         raise ValueError(
@@ -46,7 +46,7 @@ def parse_quantity(text: str) -> Fraction:
 
 
 def format_bytes(amount: int) -> str:
-    """The exact amount, in the largest binary unit that divides it: `512Mi`, `1025Ki`, `1000`."""
+    """Write an amount in the largest binary unit that divides it: `512Mi`, `1025Ki`, `1000`."""
     power = 0
     while amount and amount % 1024 == 0 and power < len(_BINARY) - 1:
         amount //= 1024
@@ -55,5 +55,5 @@ def format_bytes(amount: int) -> str:
 
 
 def format_millicpus(millicpus: int) -> str:
-    """`2` or `1500m`."""
+    """Write an amount of CPU as Kubernetes does: `2` or `1500m`."""
     return f"{millicpus}m" if millicpus % 1000 else str(millicpus // 1000)

@@ -8,7 +8,7 @@ from nri_plugin.placement.hints import CpuHints, Hints, ListedHints, describe
 from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.policy import Policy, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
-from nri_plugin.placement.tables import Tables
+from nri_plugin.placement.tables import CpuMask, NodeMask, Tables
 from nri_plugin.topology.cpuset import CpuSet
 
 _MOST_NODES_SHOWN = 8
@@ -22,7 +22,7 @@ def _too_few(count: int, available: int) -> str:
 
 
 def not_enough_cpus(count: int, available: int) -> Refusal:
-    """In a resize, `available` includes the CPUs owned."""
+    """Refuse for want of CPUs. In a resize, `available` includes the CPUs owned."""
     return Refusal(Reason.NOT_ENOUGH_CPUS, _too_few(count, available), _MAKE_ROOM)
 
 
@@ -46,7 +46,7 @@ def not_enough_cores(count: int, physical: int, threads: int, available: int) ->
     return Refusal(Reason.SMT, problem, _MAKE_ROOM)
 
 
-def cores_do_not_add_up(owned: int, count: int) -> Refusal:
+def cores_do_not_add_up(owned: CpuMask, count: int) -> Refusal:
     return Refusal(
         Reason.SMT,
         f"SMT Alignment Error: requested {count} cpus, but the cores of {CpuSet(owned)} differ in"
@@ -58,6 +58,7 @@ def cores_do_not_add_up(owned: int, count: int) -> Refusal:
 def misaligned(
     tables: Tables, policy: Policy, providers: Sequence[Hints], why: str = ""
 ) -> Refusal:
+    """Refuse under a strict policy, saying what each resource has and what would help."""
     single = policy.topology is TopologyPolicy.SINGLE_NODE
     nodes = "one NUMA node" if single else "the same, fewest NUMA nodes"
     needs = why or f"needs {nodes} for everything"
@@ -68,7 +69,7 @@ def misaligned(
     return Refusal(Reason.TOPOLOGY, f"{_NO_LOCALITY}: {policy.topology} {needs}; {facts}", advice)
 
 
-def memory_misaligned(memory: MemoryHints, home: int) -> Refusal:
+def memory_misaligned(memory: MemoryHints, home: NodeMask) -> Refusal:
     return Refusal(
         Reason.TOPOLOGY,
         f"{_NO_LOCALITY}: {memory.policy.topology} keeps its memory on {_shortage(memory, [home])}",
@@ -85,10 +86,10 @@ def not_enough_memory(memory: MemoryHints) -> Refusal:
     return Refusal(Reason.NOT_ENOUGH_MEMORY, f"not enough on {_shortage(memory, options)}", advice)
 
 
-def _shortage(memory: MemoryHints, options: list[int]) -> str:
-    """The four figures, for the one of `options` that comes closest to having the room."""
+def _shortage(memory: MemoryHints, options: list[NodeMask]) -> str:
+    """Say what is requested, used and there, in the one of `options` that comes closest."""
 
-    def missing(nodes: int) -> float:
+    def missing(nodes: NodeMask) -> float:
         return sum(1 - (s.capacity - s.used) / s.requested for s in memory.lacks(nodes))
 
     nodes = min(options, key=missing)
@@ -103,6 +104,7 @@ def _devices_are_too_far_apart(providers: Sequence[Hints], single: bool) -> bool
 
 
 def _facts(tables: Tables, policy: Policy, provider: Hints) -> str:
+    """Say where one resource could be served, or what it lacks."""
     single = policy.topology is TopologyPolicy.SINGLE_NODE
     if isinstance(provider, CpuHints):
         rooms = sorted(provider.amounts.items(), key=lambda item: -item[1])
@@ -128,7 +130,7 @@ def not_reusable(keep: CpuSet, reusable: CpuSet, remark: str, advice: str) -> Re
     return Refusal(Reason.MUST_KEEP, f"{problem} {reusable or 'none'}{remark}", advice)
 
 
-def must_keep(keep: int, count: int, needed: int, reusable: int) -> Refusal:
+def must_keep(keep: CpuMask, count: int, needed: int, reusable: CpuMask) -> Refusal:
     cores = " in whole cores" if needed > keep.bit_count() else ""
     return not_reusable(
         CpuSet(keep),

@@ -20,15 +20,17 @@ class Locality:
 
 @dataclass(slots=True)
 class Request:
+    """What one container, or one pod's total, asks for."""
+
     cpus: int
     """Exclusive CPUs to be charged. 0 for a shared container, which may still need memory."""
     memory: int = 0
     hugepages: Mapping[str, int] = field(default_factory=dict)
     localities: tuple[Locality, ...] = ()
     mems: NodeSet = EMPTY
-    """Memory nodes it already depends on. They stay in its set, and its CPUs go near them."""
+    """Memory nodes that the container already uses. They stay, and its CPUs go near them."""
     within: NodeSet = EMPTY
-    """Under pod scope, the nodes chosen for the whole pod. They replace its own merge."""
+    """Under pod scope, the nodes chosen for the whole pod. They replace the container's merge."""
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Owned:
     """What a container has when it is resized."""
 
     grants: tuple[CpuSet, ...]
-    """Its charged CPUs in the order granted, oldest first."""
+    """The charged CPUs in the order granted, oldest first."""
     keep: CpuSet = EMPTY
     pinned: tuple[CpuSet, ...] = ()
     """The distinct affinity masks of its threads."""
@@ -63,18 +65,22 @@ class Owned:
 
 @dataclass(slots=True)
 class Placement:
+    """The CPUs and memory chosen for a request."""
+
     cpus: CpuSet
     """Every CPU charged to the container."""
     idle: CpuSet = EMPTY
     """The part of `cpus` that nothing runs on, under `idle-siblings`."""
     mems: NodeSet = EMPTY
-    """Its `cpuset.mems`. Empty, meaning left alone, unless memory is static."""
+    """The container's `cpuset.mems`. Empty, meaning left alone, unless memory is static."""
     booking: Booking = field(default_factory=dict)
     why: tuple[str, ...] = ()
     """The hints, the candidates and the choice, as sentences for `explain`."""
 
 
 class Reason(StrEnum):
+    """The kind of a refusal, as events and metrics name it."""
+
     NOT_ENOUGH_CPUS = "NotEnoughCPUs"
     NOT_ENOUGH_MEMORY = "NotEnoughMemory"
     TOPOLOGY = "TopologyAffinityError"
@@ -97,5 +103,5 @@ class Refusal(Exception):
         self.advice = advice
 
     def noting(self, note: str) -> Refusal:
-        """The same refusal, with a remark on its numbers."""
+        """Return the same refusal with a remark on its numbers."""
         return Refusal(self.reason, f"{self.problem} ({note})", self.advice) if note else self

@@ -10,10 +10,11 @@ from nri_plugin.placement.hints import describe
 from nri_plugin.placement.narrow import Narrower, countable, nearest_nodes
 from nri_plugin.placement.policy import CpuOption, TopologyPolicy
 from nri_plugin.placement.request import Owned
+from nri_plugin.placement.tables import CpuMask, NodeMask
 
 
-def grow(attempt: Attempt, owned: int) -> int:
-    """`owned` and more of the same kind, isolated or not. Raises Refusal."""
+def grow(attempt: Attempt, owned: CpuMask) -> CpuMask:
+    """Add free CPUs to `owned`, of the same kind, isolated or not. Raises Refusal."""
     policy, cores = attempt.policy, attempt.tables.cores
     isolated = not owned & ~attempt.room.isolated.mask
     free = attempt.supply(isolated, owned)
@@ -37,8 +38,8 @@ def grow(attempt: Attempt, owned: int) -> int:
     raise attempt.too_few_cores(supplies[-1] | owned, free | owned)
 
 
-def _check_further_nodes(attempt: Attempt, owned: int, cpus: int, free: int) -> None:
-    """A strict policy lets it onto further nodes only if it would admit it there afresh."""
+def _check_further_nodes(attempt: Attempt, owned: CpuMask, cpus: CpuMask, free: CpuMask) -> None:
+    """Refuse growth onto further nodes, unless a new container would be admitted there."""
     own, nodes = attempt.tables.nodes_of(owned), attempt.tables.nodes_of(cpus)
     if nodes == own:
         return
@@ -51,11 +52,11 @@ def _check_further_nodes(attempt: Attempt, owned: int, cpus: int, free: int) -> 
     raise attempt.misaligned(providers, f"does not let it grow beyond {describe([own])}")
 
 
-def shrink(attempt: Attempt, grants: Owned, owned: int) -> int:
-    """Those of `owned` that the retention order keeps. Raises Refusal."""
+def shrink(attempt: Attempt, before: Owned, owned: CpuMask) -> CpuMask:
+    """Choose those of `owned` that the retention order keeps. Raises Refusal."""
     count, cores = attempt.request.cpus, attempt.tables.cores
     whole_cores = attempt.policy.whole_cores
-    required, ranks = grants.keep.mask & owned, _ranks(grants, owned)
+    required, ranks = before.keep.mask & owned, _ranks(before, owned)
     units = ranks
     if whole_cores:
         attempt.check_cores(owned, owned)
@@ -63,7 +64,7 @@ def shrink(attempt: Attempt, grants: Owned, owned: int) -> int:
         units = [cores.around(rank) for rank in ranks]
     if required.bit_count() > count:
         reusable = _extend(attempt, 0, required, count)
-        raise refusals.must_keep(grants.keep.mask & owned, count, required.bit_count(), reusable)
+        raise refusals.must_keep(before.keep.mask & owned, count, required.bit_count(), reusable)
 
     # A rank that fits is kept whole. In one that does not, the later ranks break the tie.
     kept, undecided = required, owned ^ required
@@ -87,19 +88,21 @@ def shrink(attempt: Attempt, grants: Owned, owned: int) -> int:
     raise refusals.cores_do_not_add_up(owned, count)
 
 
-def _ranks(grants: Owned, owned: int) -> list[int]:
-    """The CPUs of pinned threads, narrowest masks first, and then the grants, oldest first."""
+def _ranks(before: Owned, owned: CpuMask) -> list[CpuMask]:
+    """Rank the CPUs to retain: pinned ones, narrowest masks first, then grants, oldest first."""
     pinned_by_width: dict[int, int] = {}
-    for affinity in grants.pinned:
+    for affinity in before.pinned:
         if (cpus := affinity.mask & owned) != owned:
             width = cpus.bit_count()
             pinned_by_width[width] = pinned_by_width.get(width, 0) | cpus
     pinned = map(pinned_by_width.__getitem__, sorted(pinned_by_width))
-    return [*pinned, *[grant.mask & owned for grant in grants.grants]]
+    return [*pinned, *[grant.mask & owned for grant in before.grants]]
 
 
-def _extend(attempt: Attempt, owned: int, free: int, count: int, homes: Sequence[int] = ()) -> int:
-    """`owned` and the nearest `count` of `free`. Further nodes come from `homes` if they can."""
+def _extend(
+    attempt: Attempt, owned: CpuMask, free: CpuMask, count: int, homes: Sequence[NodeMask] = ()
+) -> CpuMask:
+    """Add the nearest `count` of `free` to `owned`. Further nodes come from `homes` if possible."""
     if not count:
         return owned
     tables, policy = attempt.tables, attempt.policy
@@ -118,8 +121,8 @@ def _extend(attempt: Attempt, owned: int, free: int, count: int, homes: Sequence
     return owned | Narrower(tables, policy, anchor & ~own).take(candidates, free, count, owned)
 
 
-def _adding_up(cores: list[int], count: int) -> int:
-    """The earliest of `cores` that have exactly `count` CPUs together, or none."""
+def _adding_up(cores: list[CpuMask], count: int) -> CpuMask:
+    """Choose the earliest of `cores` that have exactly `count` CPUs together, or none."""
     # Bit n of an entry says that the cores after it can make n.
     sums = [1]
     for core in reversed(cores[1:]):

@@ -16,6 +16,8 @@ HUGEPAGES = "hugepages-"
 
 @dataclass(frozen=True, slots=True)
 class Resources:
+    """Amounts of CPU, memory and named resources, which add and subtract."""
+
     millicpus: int = 0
     memory: int = 0
     """Bytes."""
@@ -43,7 +45,7 @@ class Resources:
         )
 
     def amounts(self) -> dict[str, int]:
-        """Everything that is not zero, by Kubernetes name."""
+        """Return every amount that is not zero, by Kubernetes name."""
         named = {CPU: self.millicpus, MEMORY: self.memory, **self.scalars}
         return {name: amount for name, amount in named.items() if amount}
 
@@ -61,6 +63,8 @@ Booking = Mapping[int, Resources]
 
 @dataclass(frozen=True, slots=True)
 class Shortfall:
+    """A resource of which too little is left, with the figures for a refusal."""
+
     resource: str
     requested: int
     used: int
@@ -81,7 +85,7 @@ class Shortfall:
 def shortfalls(
     need: Resources, nodes: NodeSet, capacity: Booking, used: Booking
 ) -> list[Shortfall]:
-    """Every resource of which `nodes` together have too little left. None is overcommitted."""
+    """List the resources of which `nodes` together have too little left."""
     found = []
     for name, requested in need.amounts().items():
         total = sum(capacity.get(node, NOTHING).amount(name) for node in nodes)
@@ -92,7 +96,7 @@ def shortfalls(
 
 
 def pod_need(init: Sequence[tuple[Resources, bool]], app: Sequence[Resources]) -> Resources:
-    """The most that a pod uses at once. Each init container comes with whether it is a sidecar."""
+    """Return the most that a pod uses at once. Each init container says if it is a sidecar."""
     sidecars = peak = NOTHING
     for need, is_sidecar in init:
         if is_sidecar:
@@ -103,5 +107,5 @@ def pod_need(init: Sequence[tuple[Resources, bool]], app: Sequence[Resources]) -
 
 
 def hugepage_name(page_bytes: int) -> str:
-    """`hugepages-2Mi` for 2097152."""
+    """Name the resource for a page size: `hugepages-2Mi` for 2097152."""
     return HUGEPAGES + format_bytes(page_bytes)

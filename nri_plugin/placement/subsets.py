@@ -20,7 +20,7 @@ Orders = Callable[[Mapping[int, int]], Iterable[Iterable[int]]]
 
 
 def best(items: list[T], cost: Callable[[T], int]) -> list[T]:
-    """All that tie for the lowest cost."""
+    """Keep all the items that tie for the lowest cost."""
     if len(items) < 2:
         return items
     costs = list(map(cost, items))
@@ -29,7 +29,7 @@ def best(items: list[T], cost: Callable[[T], int]) -> list[T]:
 
 
 def fewest(amounts: Iterable[int], need: int) -> int:
-    """How many of `amounts` it takes to reach `need`; 0 if all together fall short."""
+    """Count how many of `amounts` it takes to reach `need`; 0 if all together fall short."""
     for size, amount in enumerate(sorted(amounts, reverse=True), start=1):
         need -= amount
         if need <= 0:
@@ -38,7 +38,7 @@ def fewest(amounts: Iterable[int], need: int) -> int:
 
 
 def covering(amounts: Mapping[int, int], size: int, need: int, orders: Orders) -> list[int]:
-    """Sets of `size` members that hold `need`. The list is empty only if there is none.
+    """List sets of `size` members that hold `need`. The list is empty only if there is none.
 
     Where there are few, it has them all. Otherwise it has the lowest mask, a tight set, the
     roomiest, and the earliest in each order that `orders` gives for the members that can serve.
@@ -52,27 +52,27 @@ def covering(amounts: Mapping[int, int], size: int, need: int, orders: Orders) -
     useful = {member: amount for member, amount in amounts.items() if amount >= least}
     if comb(len(useful), size) <= MOST_SETS:
         sets = zip(combinations(useful, size), combinations(useful.values(), size), strict=True)
-        return [sum(members) for members, chosen_amounts in sets if sum(chosen_amounts) >= need]
+        return [sum(members) for members, sizes in sets if sum(sizes) >= need]
     rising = sorted(useful, key=useful.__getitem__)
     tried = (sorted(useful), rising, reversed(rising), *orders(useful))
     return list({_earliest(useful, order, size, need) for order in tried})
 
 
 def _earliest(amounts: Mapping[int, int], order: Iterable[int], size: int, need: int) -> int:
-    """The set that reaches least far into `order`, which must list every member."""
+    """Find the set that reaches least far into `order`, which must list every member."""
     seen: list[int] = []
-    chosen_amounts: list[int] = []
+    seen_amounts: list[int] = []
     for member in order:
         if member in amounts:
             seen.append(member)
-            insort(chosen_amounts, amounts[member])
-            if len(seen) >= size and sum(chosen_amounts[-size:]) >= need:
+            insort(seen_amounts, amounts[member])
+            if len(seen) >= size and sum(seen_amounts[-size:]) >= need:
                 break
     chosen = 0
     while 0 < size < len(seen):
         member = seen.pop()
-        chosen_amounts.remove(amounts[member])
-        if sum(chosen_amounts[-size:]) < need:
+        seen_amounts.remove(amounts[member])
+        if sum(seen_amounts[-size:]) < need:
             chosen |= member
             size -= 1
             need -= amounts[member]

@@ -1,7 +1,4 @@
-"""A machine's shape as tables of plain integer masks, which is what the hot loops work on.
-
-Throughout placement, an `int` that names CPUs or nodes is a bitmask. One node is a mask of one bit.
-"""
+"""A machine's shape as tables of plain integer masks, which is what the hot loops work on."""
 
 from __future__ import annotations
 
@@ -14,11 +11,16 @@ from nri_plugin.placement.subsets import best
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine, default_distance
 
+CpuMask = int
+"""A set of CPUs: bit n stands for CPU n."""
+NodeMask = int
+"""A set of NUMA nodes. One node is a mask of one bit."""
+
 _REMEMBERED_NODE_SETS = 512
 
 
 def bits(mask: int) -> Iterator[int]:
-    """Each member as a mask of its own, lowest first."""
+    """Yield each member as a mask of its own, lowest first."""
     while mask:
         bit = mask & -mask
         yield bit
@@ -38,11 +40,11 @@ class Level:
         return len(self.ids)
 
     def needed(self, count: int) -> int:
-        """The fewest groups that have `count` CPUs; all of them if the machine has too few."""
+        """Count the fewest groups that have `count` CPUs; all, if the machine has too few."""
         return bisect_left(self._reach, count, hi=len(self.ids))
 
-    def touching(self, cpus: int) -> list[int]:
-        """The groups that have one of `cpus`. The cost follows the answer, not the machine."""
+    def touching(self, cpus: CpuMask) -> list[CpuMask]:
+        """List the groups that have one of `cpus`. The cost follows the answer's size."""
         found = []
         while cpus:
             group = self.of_cpu[cpus.bit_length() - 1]
@@ -50,13 +52,13 @@ class Level:
             cpus &= ~group
         return found
 
-    def around(self, cpus: int) -> int:
-        """All the CPUs of the groups that have one of `cpus`."""
+    def around(self, cpus: CpuMask) -> CpuMask:
+        """Return all the CPUs of the groups that have one of `cpus`."""
         return sum(self.touching(cpus))
 
 
 class Cores(Level):
-    """Questions about every core at once, answered by shifting siblings onto each other."""
+    """The level of cores. It treats all cores at once, by shifting siblings onto each other."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine.cores)
@@ -69,25 +71,25 @@ class Cores(Level):
         self._siblings = tuple(lower_by_shift.items())
         self.full_sized = self.by_count(self._online)[self.threads]
 
-    def around(self, cpus: int) -> int:
+    def around(self, cpus: CpuMask) -> CpuMask:
         result = cpus
         for shift, lower in self._siblings:
             result |= (cpus & lower) << shift | cpus >> shift & lower
         return result
 
-    def whole(self, cpus: int) -> int:
-        """Those of `cpus` whose siblings are all among them."""
+    def whole(self, cpus: CpuMask) -> CpuMask:
+        """Keep those of `cpus` whose siblings are all among them."""
         return cpus & ~self.around(self._online & ~cpus)
 
-    def firsts(self, cpus: int) -> int:
-        """The lowest of `cpus` on each core."""
+    def firsts(self, cpus: CpuMask) -> CpuMask:
+        """Keep the lowest of `cpus` on each core."""
         later = 0
         for shift, lower in self._siblings:
             later |= (cpus & lower) << shift
         return cpus & ~later
 
-    def by_count(self, cpus: int) -> list[int]:
-        """At index n, those of `cpus` on cores that have exactly n of them."""
+    def by_count(self, cpus: CpuMask) -> list[CpuMask]:
+        """Group `cpus`: index n has those on cores that have exactly n of them."""
         counted = [0, cpus] + [0] * (self.threads - 1)
         for shift, lower in self._siblings:
             paired = cpus & cpus >> shift & lower
@@ -106,6 +108,8 @@ def _domains(machine: Machine) -> Iterator[CpuSet]:
 
 
 class Tables:
+    """A machine's levels and the distances between its nodes, worked out once."""
+
     def __init__(self, machine: Machine) -> None:
         self.online = machine.online.mask
         self.slow = machine.slow.mask
@@ -126,43 +130,43 @@ class Tables:
         self.span = remember(self._span)
         self.outward = remember(self._outward)
 
-    def _rings_of(self, machine: Machine, node: int) -> list[tuple[int, int]]:
-        """Each distance from `node`, nearest first, with the nodes that lie at it."""
+    def _rings_of(self, machine: Machine, node: int) -> list[tuple[int, NodeMask]]:
+        """List each distance from `node`, nearest first, with the nodes that lie at it."""
         known = machine.numa[node].distances if node in machine.numa else {}
-        rings: dict[int, int] = {}
+        rings: dict[int, NodeMask] = {}
         for other in CpuSet(self.all_nodes):
             distance = known.get(other, default_distance(node, other))
             rings[distance] = rings.get(distance, 0) | 1 << other
         return sorted(rings.items())
 
-    def nodes_of(self, cpus: int) -> int:
+    def nodes_of(self, cpus: CpuMask) -> NodeMask:
         nodes = 0
         for node in self.nodes.touching(cpus):
             nodes |= 1 << self.nodes.ids[node]
         return nodes
 
-    def _cpus_of(self, nodes: int) -> int:
+    def _cpus_of(self, nodes: NodeMask) -> CpuMask:
         return sum(self.node_cpus[node] for node in bits(nodes & self.cpu_nodes))
 
-    def _l3s_of(self, nodes: int) -> list[int]:
-        """The part of each L3 that lies in `nodes`."""
+    def _l3s_of(self, nodes: NodeMask) -> list[CpuMask]:
+        """List the part of each L3 that lies in `nodes`."""
         cpus = self.cpus_of(nodes)
         return [l3 & cpus for l3 in self.l3s.touching(cpus)]
 
-    def _span(self, nodes: int) -> int:
-        """The distances within `nodes`, summed. For sets of one size it ranks as their mean."""
+    def _span(self, nodes: NodeMask) -> int:
+        """Sum the distances within `nodes`. For sets of one size that ranks as their mean."""
         return sum(
             distance * (ring & nodes).bit_count()
             for node in bits(nodes)
             for distance, ring in self._rings[node]
         )
 
-    def nearest(self, candidates: list[int], anchor: int) -> list[int]:
-        """The sets of nodes that lie nearest to `anchor`."""
+    def nearest(self, candidates: list[NodeMask], anchor: NodeMask) -> list[NodeMask]:
+        """Keep the candidates that lie nearest to `anchor`."""
         return best(candidates, lambda nodes: self._gap(nodes, anchor))
 
-    def _gap(self, nodes: int, anchor: int) -> int:
-        """How far each of `nodes` outside `anchor` is from the nearest in it, summed."""
+    def _gap(self, nodes: NodeMask, anchor: NodeMask) -> int:
+        """Sum how far each of `nodes` outside `anchor` is from the nearest in it."""
         total = 0
         for node in bits(nodes & ~anchor):
             for distance, ring in self._rings[node]:
@@ -171,19 +175,19 @@ class Tables:
                     break
         return total
 
-    def _outward(self, anchor: int) -> list[int]:
-        """Every node, nearest to `anchor` first."""
+    def _outward(self, anchor: NodeMask) -> list[NodeMask]:
+        """List every node, nearest to `anchor` first."""
         return sorted(self._rings, key=lambda node: self._gap(node, anchor))
 
-    def neighbourhood(self, node: int) -> int:
-        """`node` and the nodes that are nearest to it."""
+    def neighbourhood(self, node: NodeMask) -> NodeMask:
+        """Return `node` and the nodes that are nearest to it."""
         return node | sum(ring for _, ring in self._rings[node][:2])
 
-    def sockets_in(self, nodes: int) -> int:
+    def sockets_in(self, nodes: NodeMask) -> int:
         return len(self.sockets.touching(self.cpus_of(nodes)))
 
-    def with_cpus(self, nodes: int) -> int:
-        """`nodes`, with the nearest node that has CPUs in place of each that has none."""
+    def with_cpus(self, nodes: NodeMask) -> NodeMask:
+        """Replace each of `nodes` that has no CPUs by the nearest that has some."""
         result = nodes & self.cpu_nodes
         for node in bits(nodes & self.all_nodes & ~self.cpu_nodes):
             result |= next(near for near in self.outward(node) if near & self.cpu_nodes)

@@ -52,7 +52,7 @@ class CpuSet:
 
     @classmethod
     def parse_or_empty(cls, text: str) -> CpuSet:
-        """For a list that nobody can be asked to correct. Unreadable, it is no title to any CPU."""
+        """Read a cpulist that nobody can be asked to correct. A garbled one counts as empty."""
         try:
             return cls.parse(text)
         except ValueError:

@@ -25,6 +25,8 @@ class Cpu:
 
 @dataclass(frozen=True, slots=True)
 class NumaNode:
+    """One NUMA node's memory and distances. It may have no CPUs."""
+
     id: int
     memory_bytes: int = 0
     """All its memory, huge pages included."""
@@ -35,7 +37,10 @@ class NumaNode:
 
 
 class Machine:
-    """Immutable. Each level maps ids, ascending, to the online CPUs of that group."""
+    """A machine's CPUs and nodes, which never change.
+
+    Each level (`cores`, `l3s`, `cpus_by_node`, `sockets`) maps ids, ascending, to online CPUs.
+    """
 
     def __init__(
         self,
@@ -71,5 +76,5 @@ class Machine:
 
 
 def default_distance(node: int, other: int) -> int:
-    """The kernel's, for a machine whose firmware gives none."""
+    """Return the distance that the kernel assumes where the firmware gives none."""
     return 10 if node == other else 20

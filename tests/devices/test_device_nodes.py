@@ -40,17 +40,17 @@ def tree(tmp_path):
     ],
 )
 def test_localities(tree, devices, expected):
-    assert places(Devices(tree.root).localities(devices)) == expected
+    assert places(Devices(tree.config.host).localities(devices)) == expected
 
 
 def test_a_list_of_every_device_says_nothing(tree):
     others = [Device("c", 226, 2, "/dev/dri/card2"), Device("c", 240, 0, "/dev/vfio/12"), NULL]
-    assert Devices(tree.root).localities([GPU0, GPU1, PARTITION, *others]) == ()
+    assert Devices(tree.config.host).localities([GPU0, GPU1, PARTITION, *others]) == ()
 
 
 def test_links_out_of_the_tree_are_not_believed(tree, tmp_path):
     tree.device_node("char/226:9", DeviceTree(tmp_path / "other").pci("0000:01:00.0", 1))
-    assert Devices(tree.root).localities([Device("c", 226, 9, "/dev/x")]) == ()
+    assert Devices(tree.config.host).localities([Device("c", 226, 9, "/dev/x")]) == ()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def locate(tmp_path):
     tree.interface("bond0.100", lower=["bond0"])
     tree.interface("br0", lower=["bond0.100", "eth0", "veth0"])
     (tree.sys / "class/net/bonding_masters").write_text("bond0\n")
-    return lambda text: places(asyncio.run(Interfaces(tmp_path).locate(text)))
+    return lambda text: places(asyncio.run(Interfaces(tree.config.host).locate(text)))
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,12 @@ def test_netlink_finds_the_bottom_links(links, name, bottom):
 
 def test_a_real_node_knows_alternative_names_without_loading_pyroute2():
     program = """
-import asyncio, pathlib, sys
+import asyncio, sys
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.devices.interfaces import Interfaces
 
 async def main():
-    interfaces = Interfaces(pathlib.Path("/"))
+    interfaces = Interfaces(HostPaths())
     await interfaces.locate("v0")  # It has no hardware, so this waits for netlink.
     print(await interfaces.locate("uplink"), "pyroute2" in sys.modules)
 

@@ -36,7 +36,7 @@ def vectors(name):
 
 
 @cache
-def bundled_layout(name):
+def bundled_tables(name):
     return Tables(bundled(name))
 
 
@@ -145,10 +145,10 @@ def place(machine, count, rules=None, request=None, **state):
 
 
 def resize(machine, grants, count, rules=None, request=None, keep="", pinned=(), taken="", **state):
-    grants = Owned(tuple(map(cpus, grants)), cpus(keep), tuple(map(cpus, pinned)))
-    left = room(machine, CpuSet.union(grants.grants) | cpus(taken), **state)
+    before = Owned(tuple(map(cpus, grants)), cpus(keep), tuple(map(cpus, pinned)))
+    left = room(machine, CpuSet.union(before.grants) | cpus(taken), **state)
     wanted = Request(count, **(request or {}))
-    return placer(machine).resize(wanted, left, rules or policy(), grants)
+    return placer(machine).resize(wanted, left, rules or policy(), before)
 
 
 def refusal(decide, *args, **kwargs):

@@ -5,7 +5,7 @@ from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
 from tests.placement.support import (
     bundled,
-    bundled_layout,
+    bundled_tables,
     cpus,
     enabled,
     place,
@@ -26,6 +26,6 @@ def test_picks_equal_kubelets(group):
         else:
             options = policy(*enabled(vector["options"])).options
             picked = pack(
-                bundled_layout(vector["machine"]), available.mask, vector["count"], options
+                bundled_tables(vector["machine"]), available.mask, vector["count"], options
             )
             assert str(CpuSet(picked)) == vector["result"], vector

@@ -45,7 +45,7 @@ def test_growth_takes_the_nearest(machine, owned, taken, count, added):
 
 
 @pytest.mark.parametrize(
-    ("count", "wishes", "kept"),
+    ("count", "state", "kept"),
     [
         case("the older grant", 2, {}, "1,5"),
         case("then a whole core of the newer", 4, {}, "1-2,5-6"),
@@ -57,8 +57,8 @@ def test_growth_takes_the_nearest(machine, owned, taken, count, added):
         case("must-keep before pinned", 2, {"keep": "2", "pinned": ["1,5", "7"]}, "2,7"),
     ],
 )
-def test_retention_order(count, wishes, kept):
-    assert resize(M8, GROWN, count, **wishes).cpus == cpus(kept)
+def test_retention_order(count, state, kept):
+    assert resize(M8, GROWN, count, **state).cpus == cpus(kept)
 
 
 def test_within_one_grant_the_best_aligned_part_stays():
@@ -66,7 +66,7 @@ def test_within_one_grant_the_best_aligned_part_stays():
 
 
 @pytest.mark.parametrize(
-    ("option", "machine", "owned", "count", "wishes", "result"),
+    ("option", "machine", "owned", "count", "state", "result"),
     [
         case("whole cores grow whole", FULL, M8, "1,5", 4, {"taken": "0"}, "1-2,5-6"),
         case("whole cores shrink whole", FULL, M8, "0-7", 2, {"pinned": ["7"]}, "3,7"),
@@ -87,8 +87,8 @@ def test_within_one_grant_the_best_aligned_part_stays():
         case("ordinary stay ordinary", ISOLATED, M8, "3", 2, {"isolated": "4-7"}, "0,3"),
     ],
 )
-def test_options_hold(option, machine, owned, count, wishes, result):
-    assert resize(machine, [owned], count, policy(option), **wishes).cpus == cpus(result)
+def test_options_hold(option, machine, owned, count, state, result):
+    assert resize(machine, [owned], count, policy(option), **state).cpus == cpus(result)
 
 
 @pytest.mark.parametrize(("owned", "count"), [("0-1,8-9", 12), ("0-15", 10)])
@@ -107,7 +107,7 @@ def test_growth_off_its_node_goes_towards_its_devices():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "state"),
+    ("asked", "state"),
     [
         case("its devices", {"localities": near(gpu="1")}, {}),
         case("its memory", {"mems": cpus("1")}, {}),
@@ -119,8 +119,8 @@ def test_growth_off_its_node_goes_towards_its_devices():
     ],
 )
 @pytest.mark.parametrize(("count", "split"), [(4, {1: 4}), (10, {0: 2, 1: 8})])
-def test_a_shrink_stays_beside(wishes, state, count, split):
-    kept = resize(TWO_NODES, ["1-7,9-15"], count, request=wishes, **state).cpus
+def test_a_shrink_stays_beside(asked, state, count, split):
+    kept = resize(TWO_NODES, ["1-7,9-15"], count, request=asked, **state).cpus
     assert by_node(TWO_NODES, kept) == split
 
 
@@ -139,7 +139,7 @@ def test_restricted_lets_it_onto_a_second_node_when_no_node_is_large_enough():
 
 
 @pytest.mark.parametrize(
-    ("count", "rules", "wishes", "words"),
+    ("count", "rules", "state", "words"),
     [
         case(
             "below must-keep",
@@ -166,5 +166,5 @@ def test_restricted_lets_it_onto_a_second_node_when_no_node_is_large_enough():
         ),
     ],
 )
-def test_refusals(count, rules, wishes, words):
-    assert words in refusal(resize, TWO_NODES, ["0-1,8-9"], count, rules, **wishes)
+def test_refusals(count, rules, state, words):
+    assert words in refusal(resize, TWO_NODES, ["0-1,8-9"], count, rules, **state)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from nri_plugin.placement.hints import ANY, ListedHints
+from nri_plugin.placement.hints import ListedHints
 from nri_plugin.placement.merge import merge
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
 from tests.placement.support import (
     bundled,
-    bundled_layout,
+    bundled_tables,
     cpus,
     enabled,
     place,
@@ -18,18 +18,36 @@ from tests.placement.support import (
 )
 
 
+class Indifferent(ListedHints):
+    """Hints of which a preferred one has no mask, and so goes with every set of nodes."""
+
+    complete = False
+
+    def prefers(self, nodes):
+        return True
+
+
+def providers_for(name, hints, everywhere):
+    """Express kubelet's hint without a mask, which none of our own providers gives."""
+    if hints == [[None, True]]:
+        return []
+    if hints == [[None, False]]:
+        return [ListedHints(name, [], [])]
+    masks = [(cpus(mask).mask if mask else everywhere, flag) for mask, flag in hints]
+    liked = [mask for mask, preferred in masks if preferred]
+    others = [mask for mask, preferred in masks if not preferred]
+    return [(Indifferent if [None, True] in hints else ListedHints)(name, liked, others)]
+
+
 def merged(vector):
-    providers = []
+    tables, providers = bundled_tables(vector["machine"]), []
     for provider in vector["providers"]:
         for name, hints in (provider or {}).items():
             if hints is not None:
-                masks = [(cpus(mask).mask if mask else ANY, flag) for mask, flag in hints]
-                liked = [mask for mask, preferred in masks if preferred]
-                others = [mask for mask, preferred in masks if not preferred]
-                providers.append(ListedHints(name, liked, others))
+                providers += providers_for(name, hints, tables.all_nodes)
     closest = "prefer-closest-numa-nodes" in enabled(vector["options"])
     rules = policy(topology=vector["policy"], strategy="kubelet", prefer_closest=closest)
-    return merge(bundled_layout(vector["machine"]), providers, rules)
+    return merge(tables, providers, rules)
 
 
 @pytest.mark.parametrize("group", vectors_by_machine("merge"))
