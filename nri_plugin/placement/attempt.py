@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from functools import reduce
-from operator import and_, or_
+from itertools import repeat
+from operator import or_
 
 from nri_plugin.placement import refusals
 from nri_plugin.placement.hints import CpuHints, Hints, ListedHints, describe
@@ -11,6 +12,7 @@ from nri_plugin.placement.memory import MemoryHints
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Refusal, Request, Room
 from nri_plugin.placement.resources import Booking
+from nri_plugin.placement.subsets import best
 from nri_plugin.placement.tables import CpuMask, NodeMask, Tables, bits
 
 
@@ -20,17 +22,30 @@ class Attempt:
     Creation and resizing share its checks, and both end by booking memory through it.
     """
 
-    def __init__(self, tables: Tables, request: Request, room: Room, policy: Policy) -> None:
+    def __init__(
+        self, tables: Tables, request: Request, room: Room, policy: Policy, lenient: bool = False
+    ) -> None:
+        """Start an attempt. In a `lenient` one, inferred hints steer but stay out of the merge."""
         self.tables = tables
         self.request = request
         self.room = room
         self.policy = policy
+        self.lenient = lenient
         self.within = request.within.mask & tables.all_nodes
-        self.devices = self._device_hints() if request.localities else []
+        self.devices: dict[NodeMask, int] = {}
+        """How many of the container's devices are beside each node that has any."""
+        for locality in request.localities:
+            for node, count in zip(locality.nodes, locality.counts or repeat(1), strict=False):
+                if beside := tables.with_cpus(1 << node):
+                    self.devices[beside] = self.devices.get(beside, 0) + count
+        self.device_nodes = sum(self.devices)
         self.memory = None
         if policy.static_memory or any(request.hugepages.values()):
-            self.memory = MemoryHints(tables, request, room, policy)
+            keep_apart = policy.strategy is Strategy.KUBELET
+            self.memory = MemoryHints(tables, request, room, policy, keep_apart)
         self.why: list[str] = []
+        if lenient:
+            self.why.append("It can never be beside all of its devices, so they only guide it.")
         self.nodes = 0
         """The nodes chosen, to which memory is to come."""
         self.note = ""
@@ -38,22 +53,36 @@ class Attempt:
 
     def _device_hints(self) -> list[ListedHints]:
         """Make a hint for each kind of device, which prefers exactly the nodes that it is on."""
-        places = [(it.name, self.tables.with_cpus(it.nodes.mask)) for it in self.request.localities]
-        anywhere = reduce(or_, (nodes for _, nodes in places))
-        return [ListedHints(name, [nodes], [anywhere]) for name, nodes in places if nodes]
+        return [
+            ListedHints(it.name, [nodes], [self.device_nodes])
+            for it in self.request.localities
+            if (nodes := self.tables.with_cpus(it.nodes.mask))
+            and not (self.lenient and it.inferred)
+        ]
 
     def homes(self) -> list[NodeMask]:
         """List the sets of nodes for the CPUs to fall back on if the hints disagree, best first."""
-        homes = [self.within] if self.within else []
-        if self.devices:
-            places = [device.liked[0] for device in self.devices]
-            homes += [reduce(and_, places), reduce(or_, places)]
-        return homes
+        return [nodes for nodes in (self.within, self.device_nodes) if nodes]
+
+    def nearest(self, candidates: list[NodeMask], anchor: NodeMask) -> list[NodeMask]:
+        """Keep the candidates with the most devices and, of those, the nearest to `anchor`."""
+        if devices := self.devices:
+            candidates = best(candidates, lambda it: -sum(devices.get(n, 0) for n in bits(it)))
+        return self.tables.nearest(candidates, anchor) if anchor else candidates
+
+    def spread_to_devices(self, candidates: list[NodeMask], free: CpuMask) -> list[NodeMask]:
+        """Add the devices' nodes to a spread over several nodes, unless the policy fixes them."""
+        policy = self.policy
+        spreads = CpuOption.SPREAD_NUMA in policy.options and candidates[0].bit_count() > 1
+        if not (spreads and self.devices) or policy.topology.strict:
+            return candidates
+        further = self.device_nodes & self.tables.nodes_of(free) & (self.within or -1)
+        return best(sorted({nodes | further for nodes in candidates}), int.bit_count)
 
     def anchor(self) -> NodeMask:
         """Return the nodes to stay near: those of the devices, or else of the memory or pages."""
         if self.devices:
-            return self.homes()[-1]
+            return self.device_nodes
         nodes = self.request.mems.mask
         if not nodes and self.memory and any(self.request.hugepages.values()):
             nodes = reduce(or_, self.memory.preferred(), 0)
@@ -61,13 +90,29 @@ class Attempt:
 
     def providers(self, free: CpuMask) -> list[Hints]:
         """List the resources that have a say in the merge of hints."""
-        providers: list[Hints] = [*self.devices]
+        providers: list[Hints] = [*self._device_hints()]
         if self.memory and self.policy.static_memory and self.memory.possible:
             providers.append(self.memory)
         if self.request.cpus:
             by_socket = CpuOption.ALIGN_SOCKET in self.policy.options
-            providers.append(CpuHints(self.tables, free, self.request.cpus, by_socket))
+            near = self.device_nodes if self.lenient else 0
+            providers.append(CpuHints(self.tables, free, self.request.cpus, by_socket, near))
         return providers
+
+    def allowed_nodes(self, free: CpuMask) -> list[NodeMask]:
+        """List sets of nodes to try one by one, better ones first, where the best fails."""
+        tables, topology = self.tables, self.policy.topology
+        if not topology.strict:
+            return [*self.homes(), *tables.node_cpus, tables.cpu_nodes]
+        if self.within:
+            return [self.within]
+        providers = self.providers(free)
+        sets = set(CpuHints(tables, free, self.request.cpus).masks())
+        sets.update(*(provider.preferred() for provider in providers))
+        if topology is TopologyPolicy.SINGLE_NODE:
+            sets &= tables.node_cpus.keys()
+        agreed = [nodes for nodes in sets if all(it.prefers(nodes) for it in providers)]
+        return sorted(agreed, key=lambda nodes: (tables.span(nodes), nodes))
 
     def supply(self, isolated: bool, owned: CpuMask = 0) -> CpuMask:
         """Return the free CPUs, isolated or ordinary, less one if the pool could be emptied."""
@@ -130,5 +175,15 @@ class Attempt:
             single = policy.topology is TopologyPolicy.SINGLE_NODE
             if single or self.within or not memory.prefers(nodes):
                 raise refusals.memory_misaligned(memory, home)
+        aligned = policy.strategy is Strategy.ALIGNED
+        if aligned and not (policy.topology.strict or nodes == mems or memory.is_safe(nodes)):
+            # Memory that is further away is better than memory that a neighbour counts on.
+            apart = MemoryHints(tables, self.request, self.room, policy, keep_apart=True)
+            nodes = apart.nodes_for(home) if apart.possible else nodes
         self.why.append(f"Its memory is on {describe([nodes])}.")
-        return nodes, memory.book(list(bits(nodes)))
+        if not aligned or nodes.bit_count() == 1:
+            return nodes, memory.book(list(bits(nodes)))
+        # A shared container runs on all nodes.
+        cpus = cpus or tables.cpus_of(nodes)
+        order = [node for node in tables.outward(tables.nodes_of(cpus)) if node & nodes]
+        return nodes, memory.book(order, cpus)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from nri_plugin.placement.attempt import Attempt
 from nri_plugin.placement.hints import CpuHints, describe
 from nri_plugin.placement.merge import merge
@@ -9,15 +11,15 @@ from nri_plugin.placement.narrow import Narrower, countable, nearest_nodes
 from nri_plugin.placement.packer import pack
 from nri_plugin.placement.policy import CpuOption, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Refusal
-from nri_plugin.placement.subsets import best
+from nri_plugin.placement.subsets import adding_up, best
 from nri_plugin.placement.tables import CpuMask, NodeMask
 
 
 def create(attempt: Attempt) -> CpuMask:
     """Choose a new container's CPUs, which are none for a shared one. Raises Refusal."""
     if not attempt.request.cpus:
-        if attempt.memory:
-            attempt.nodes = min(_candidates(attempt, 0) or attempt.homes() or [0])
+        if attempt.policy.static_memory:
+            attempt.nodes = min(_candidates(attempt, 0) or attempt.homes()[:1] or [0])
         return 0
     if CpuOption.PREFER_ISOLATED in attempt.policy.options:
         try:
@@ -37,19 +39,31 @@ def _choose(attempt: Attempt, free: CpuMask) -> CpuMask:
         return _as_kubelet(attempt, free) if as_kubelet else _aligned(attempt, free)
     cores = attempt.tables.cores
     whole = cores.whole(free)
-    # A result that splits a core is decided again. Past the first, that takes uneven cores.
-    ways = [(_aligned, whole), (_aligned, whole & cores.full_sized)]
-    if as_kubelet:
-        ways = [(_as_kubelet, free), (_as_kubelet, whole), *ways]
     told = len(attempt.why)
-    for number, (choose, supply) in enumerate(ways):
+    ways = [(_as_kubelet, free), (_as_kubelet, whole)] if as_kubelet else []
+    # A result that splits a core is decided again. Past the first, that takes uneven cores.
+    for number, (choose, supply) in enumerate([*ways, (_aligned, whole)]):
         if number or not as_kubelet:
             attempt.check_cores(supply, free)
         cpus = choose(attempt, supply)
         if cores.whole(cpus) == cpus:
             return cpus
         del attempt.why[told:]
-    raise attempt.too_few_cores(whole & cores.full_sized, free)
+    with suppress(Refusal):
+        return _aligned(attempt, whole & cores.full_sized)
+    del attempt.why[told:]
+    return _uneven_cores(attempt, whole)
+
+
+def _uneven_cores(attempt: Attempt, free: CpuMask) -> CpuMask:
+    """Take whole cores of different sizes that add up, on any nodes that the policy admits."""
+    tables, count = attempt.tables, attempt.request.cpus
+    for nodes in attempt.allowed_nodes(free):
+        if cpus := adding_up(tables.cores.largest_first(free & tables.cpus_of(nodes)), count):
+            attempt.nodes = nodes if attempt.policy.topology.strict else tables.nodes_of(cpus)
+            attempt.why.append("They are whole cores of different sizes that add up.")
+            return cpus
+    raise attempt.too_few_cores(free & tables.cores.full_sized, free)
 
 
 def _candidates(attempt: Attempt, free: CpuMask) -> list[NodeMask]:
@@ -63,7 +77,7 @@ def _candidates(attempt: Attempt, free: CpuMask) -> list[NodeMask]:
                 raise attempt.misaligned([cpu], f"keeps it with its pod on {describe([within])}")
         return [within] if policy.strategy is Strategy.KUBELET else []
     providers = attempt.providers(free)
-    if not providers or not (count or policy.static_memory):
+    if not providers:
         return []
     merged = merge(tables, providers, policy)
     if not merged.admitted:
@@ -74,7 +88,7 @@ def _candidates(attempt: Attempt, free: CpuMask) -> list[NodeMask]:
     elif policy.topology is not TopologyPolicy.NONE:
         each_prefers = "; ".join(f"{it.name}: {describe(it.preferred())}" for it in providers)
         attempt.why.append(f"The hints share no preferred nodes ({each_prefers}).")
-    return merged.masks
+    return attempt.nearest(merged.masks, attempt.device_nodes) if attempt.lenient else merged.masks
 
 
 def _steer(attempt: Attempt, candidates: list[NodeMask]) -> list[NodeMask]:
@@ -98,11 +112,11 @@ def _aligned(attempt: Attempt, free: CpuMask) -> CpuMask:
     if not candidates or policy.strategy is Strategy.KUBELET:
         homes = attempt.homes()
         anchor = homes[-1] if homes else 0
-        candidates = nearest_nodes(tables, counted, count, [*candidates, *homes], anchor)
+        candidates = nearest_nodes(attempt, counted, count, [*candidates, *homes], anchor)
         if policy.prefer_closest:
             candidates = best(candidates, tables.span)
         attempt.why.append(f"The fewest, nearest nodes with room: {describe(candidates)}.")
-    candidates = _steer(attempt, candidates)
+    candidates = _steer(attempt, attempt.spread_to_devices(candidates, free))
     anchor = attempt.anchor() if candidates[0].bit_count() > 1 else 0
     resized = attempt.room.resized.mask
     cpus = Narrower(tables, policy, anchor, resized).take(candidates, free, count)

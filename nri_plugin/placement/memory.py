@@ -17,18 +17,23 @@ from nri_plugin.placement.resources import (
     shortfalls,
 )
 from nri_plugin.placement.subsets import EXACT_NODES, best
-from nri_plugin.placement.tables import NodeMask, Tables, bits
+from nri_plugin.placement.tables import CpuMask, NodeMask, Tables, bits
 from nri_plugin.topology.cpuset import NodeSet
+
+_MI = 2**20
 
 
 class MemoryHints:
-    """Sets of nodes that have the room, include the nodes already in use, and respect groups.
+    """The sets of nodes that have the room and include the container's present memory nodes.
 
-    A node that serves a container together with others serves only that same set of nodes.
-    Otherwise the books could not say which node a page will come from.
+    The kernel may take a container's pages from any of its nodes, so where sets overlap the books
+    are an estimate. kubelet forbids that: a node that serves a container together with others
+    serves only that same set, its group. With `keep_apart`, so do these hints.
     """
 
-    def __init__(self, tables: Tables, request: Request, room: Room, policy: Policy) -> None:
+    def __init__(
+        self, tables: Tables, request: Request, room: Room, policy: Policy, keep_apart: bool
+    ) -> None:
         self.tables = tables
         self.room = room
         self.policy = policy
@@ -38,7 +43,9 @@ class MemoryHints:
         self._amounts = self.need.amounts()
         self.name = " and ".join(self._amounts)
         self.required = request.mems.mask & tables.all_nodes if static else 0
-        self._groups = {nodes.mask for nodes in room.groups.values()} if static else set()
+        self._booked = request.booked
+        groups = room.groups.values() if static and keep_apart else ()
+        self._groups = {nodes.mask for nodes in groups}
         self._grouped = reduce(or_, self._groups, 0)
         self._joined = reduce(or_, (group for group in self._groups if group & group - 1), 0)
         self._left = {name: self._by_node(name, room.used) for name in self._amounts}
@@ -117,14 +124,42 @@ class MemoryHints:
         """Whether static memory could be on `nodes`, with others if need be."""
         return self.policy.static_memory and bool(self._including(nodes))
 
+    def is_safe(self, nodes: NodeMask) -> bool:
+        """Whether binding to `nodes` leaves everyone room, from whichever nodes pages come.
+
+        A node that is shared with another set must hold the whole request, beside all that is
+        booked on the nodes of that set.
+        """
+        room = self.room
+        for node in NodeSet(nodes):
+            group = room.groups.get(node)
+            if group and group.mask != nodes:
+                has = {node: room.capacity.get(node, NOTHING)}
+                if shortfalls(self.need, group, has, room.used):
+                    return False
+        return True
+
+    def missing(self, nodes: NodeMask) -> float:
+        """Sum the shares of each requested amount that `nodes` lack."""
+        return sum(
+            max(1 - sum(self._left[name][node] for node in bits(nodes)) / need, 0)
+            for name, need in self._amounts.items()
+        )
+
     def steer(self, candidates: list[NodeMask]) -> list[NodeMask]:
-        """Keep the candidates that have the room or, failing that, lie nearest to it."""
+        """Keep the candidates that have the room or, failing that, come nearest to having it."""
         if not self._narrowest:
             return candidates
         if self.complete and candidates[0].bit_count() == 1:
             served = [node for node in candidates if node in self._liked]
         else:
             served = list(filter(self.offers, candidates))
+        if self.policy.strategy is Strategy.ALIGNED:
+            if len(served) > 1 and self.room.groups:
+                served = list(filter(self.is_safe, served)) or served
+            elif not served:
+                # The kernel fills the nodes of its CPUs first, whoever else is bound to them.
+                candidates = best(candidates, self.missing)
         if served:
             return served
         return self.tables.nearest(candidates, reduce(or_, self._narrowest))
@@ -145,17 +180,39 @@ class MemoryHints:
             options = best(self.tables.nearest(options, home), self.tables.span)
         return min(options)
 
-    def book(self, order: list[NodeMask]) -> Booking:
-        """Charge the nodes in `order`, each until it is full. What none has is not booked."""
+    def book(self, order: list[NodeMask], cpus: CpuMask = 0) -> Booking:
+        """Charge the nodes in `order`, each until it is full. What none has is not booked.
+
+        What the container was charged before comes first. New memory is then shared out as its
+        `cpus` are, because the kernel takes a page from the node of the CPU that touches it.
+        """
         charged: dict[int, dict[str, int]] = {}
-        for name, need in self._amounts.items():
-            for node in order:
-                if amount := min(need, self._left[name][node]):
-                    charged.setdefault(node.bit_length() - 1, {})[name] = amount
-                    need -= amount
-                if not need:
-                    break
+        for name in self._amounts:
+            for node, amount in self._split(name, order, cpus if name == MEMORY else 0).items():
+                charged.setdefault(node.bit_length() - 1, {})[name] = amount
         return {node: Resources(0, each.pop(MEMORY, 0), each) for node, each in charged.items()}
+
+    def _split(self, name: str, order: list[NodeMask], cpus: CpuMask) -> dict[NodeMask, int]:
+        need, left = self._amounts[name], self._left[name]
+        parts: dict[NodeMask, int] = {}
+
+        def charge(node: NodeMask, most: int) -> None:
+            nonlocal need
+            if amount := min(most, need, left[node] - parts.get(node, 0)):
+                parts[node] = parts.get(node, 0) + amount
+                need -= amount
+
+        for node in order if self._booked else ():
+            charge(node, self._booked.get(node.bit_length() - 1, NOTHING).amount(name))
+        if cpus and len(order) > 1:
+            each = need // cpus.bit_count() // _MI * _MI
+            for node in order:
+                charge(node, each * (self.tables.cpus_of(node) & cpus).bit_count())
+        for node in order:
+            if not need:
+                break
+            charge(node, need)
+        return parts
 
     def lacks(self, nodes: NodeMask) -> list[Shortfall]:
         return shortfalls(self.need, NodeSet(nodes), self.room.capacity, self.room.used)

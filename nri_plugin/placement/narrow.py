@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from nri_plugin.placement.attempt import Attempt
 from nri_plugin.placement.fit import tightest
 from nri_plugin.placement.hints import CpuHints
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
@@ -15,18 +16,18 @@ from nri_plugin.placement.tables import CpuMask, NodeMask, Tables, bits
 
 
 def nearest_nodes(
-    tables: Tables, free: CpuMask, count: int, homes: Iterable[NodeMask] = (), anchor: NodeMask = 0
+    attempt: Attempt, free: CpuMask, count: int, homes: Iterable[NodeMask], anchor: NodeMask
 ) -> list[NodeMask]:
-    """List the narrowest sets of nodes that hold `count` CPUs and lie nearest to `anchor`.
+    """List the narrowest sets of nodes that hold `count` CPUs, nearest to devices and `anchor`.
 
     They lie within the first of `homes` that has the room, if any has.
     """
+    tables = attempt.tables
     for home in homes:
         if (there := free & tables.cpus_of(home)).bit_count() >= count:
             free = there
             break
-    candidates = CpuHints(tables, free, count, near=anchor).narrowest()
-    return tables.nearest(candidates, anchor) if anchor else candidates
+    return attempt.nearest(CpuHints(tables, free, count, near=anchor).narrowest(), anchor)
 
 
 def countable(

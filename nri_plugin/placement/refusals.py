@@ -88,11 +88,7 @@ def not_enough_memory(memory: MemoryHints) -> Refusal:
 
 def _shortage(memory: MemoryHints, options: list[NodeMask]) -> str:
     """Say what is requested, used and there, in the one of `options` that comes closest."""
-
-    def missing(nodes: NodeMask) -> float:
-        return sum(1 - (s.capacity - s.used) / s.requested for s in memory.lacks(nodes))
-
-    nodes = min(options, key=missing)
+    nodes = min(options, key=memory.missing)
     found = "; ".join(map(str, memory.lacks(nodes)))
     return f"NUMA {describe([nodes])}: {found or 'in use by containers on other sets of nodes'}"
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from nri_plugin.placement.resources import Booking
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
+
+_LONGEST_PROBLEM = 2000
+_LONGEST_ADVICE = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +20,16 @@ class Locality:
 
     name: str
     nodes: NodeSet
+    inferred: bool = False
+    """Whether nobody asked for exactly these nodes. It then refuses only what could be aligned."""
+    counts: tuple[int, ...] = ()
+    """How many devices are on each of `nodes`, lowest node first. Empty means one on each."""
+
+    @classmethod
+    def of(cls, name: str, devices: Iterable[NodeSet], inferred: bool = False) -> Locality:
+        """Sum up some devices, given the nodes of each."""
+        found = Counter(node for nodes in devices for node in nodes)
+        return cls(name, NodeSet.of(found), inferred, tuple(found[node] for node in sorted(found)))
 
 
 @dataclass(slots=True)
@@ -31,6 +45,8 @@ class Request:
     """Memory nodes that the container already uses. They stay, and its CPUs go near them."""
     within: NodeSet = EMPTY
     """Under pod scope, the nodes chosen for the whole pod. They replace the container's merge."""
+    booked: Booking = field(default_factory=dict)
+    """What the container is charged so far. Its pages do not move, so a resize starts from it."""
 
 
 @dataclass(slots=True)
@@ -47,7 +63,7 @@ class Room:
     """Allocatable memory and huge pages."""
     used: Booking = field(default_factory=dict)
     groups: Mapping[int, NodeSet] = field(default_factory=dict)
-    """For each node in use under static memory, the set of nodes that its users share."""
+    """For each node in use under static memory, the union of its users' sets of nodes."""
     resized: CpuSet = EMPTY
     """CPUs of containers that have changed size, and so are likely to grow again."""
 
@@ -97,6 +113,8 @@ class Refusal(Exception):
     """A request that cannot be met. It says what was asked, what is free and what would help."""
 
     def __init__(self, reason: Reason, problem: str, advice: str = "") -> None:
+        # Both may quote what a pod says, and are kept, logged and sent at every retry.
+        problem, advice = _cut(problem, _LONGEST_PROBLEM), _cut(advice, _LONGEST_ADVICE)
         super().__init__(f"{reason}: {problem}" + (f"; {advice}" if advice else ""))
         self.reason = reason
         self.problem = problem
@@ -105,3 +123,7 @@ class Refusal(Exception):
     def noting(self, note: str) -> Refusal:
         """Return the same refusal with a remark on its numbers."""
         return Refusal(self.reason, f"{self.problem} ({note})", self.advice) if note else self
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."

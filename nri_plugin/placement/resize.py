@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nri_plugin.placement import refusals
 from nri_plugin.placement.attempt import Attempt
@@ -10,6 +10,7 @@ from nri_plugin.placement.hints import describe
 from nri_plugin.placement.narrow import Narrower, countable, nearest_nodes
 from nri_plugin.placement.policy import CpuOption, TopologyPolicy
 from nri_plugin.placement.request import Owned
+from nri_plugin.placement.subsets import adding_up
 from nri_plugin.placement.tables import CpuMask, NodeMask
 
 
@@ -20,36 +21,56 @@ def grow(attempt: Attempt, owned: CpuMask) -> CpuMask:
     free = attempt.supply(isolated, owned)
     if isolated:
         attempt.note = "it has isolated CPUs, which are not mixed with others"
-    supplies = [free]
+    supply = free
     if policy.whole_cores:
-        whole = cores.whole(free | owned)
-        attempt.check_cores(whole | owned, free | owned)
-        supplies = [whole & free, whole & free & cores.full_sized]
+        supply &= cores.whole(free | owned)
+        attempt.check_cores(supply | owned, free | owned)
     attempt.check_count(free | owned)
-    homes = [*attempt.homes(), attempt.request.mems.mask]
-    extra = attempt.request.cpus - owned.bit_count()
-    for supply in supplies:
-        if supply.bit_count() >= extra:
-            cpus = _extend(attempt, owned, supply, extra, homes)
-            if not policy.whole_cores or not cpus & ~owned & ~cores.whole(cpus):
-                if policy.topology.strict:
-                    _check_further_nodes(attempt, owned, cpus, supply)
+    misaligned = False
+    for cpus in _extensions(attempt, owned, supply):
+        if not policy.whole_cores or not cpus & ~owned & ~cores.whole(cpus):
+            if _may_grow_to(attempt, owned, cpus, supply):
                 return cpus
-    raise attempt.too_few_cores(supplies[-1] | owned, free | owned)
+            misaligned = True
+    if misaligned:
+        own = describe([attempt.tables.nodes_of(owned)])
+        providers = attempt.providers(supply | owned)
+        raise attempt.misaligned(providers, f"does not let it grow beyond {own}")
+    raise attempt.too_few_cores(supply & cores.full_sized | owned, free | owned)
 
 
-def _check_further_nodes(attempt: Attempt, owned: CpuMask, cpus: CpuMask, free: CpuMask) -> None:
-    """Refuse growth onto further nodes, unless a new container would be admitted there."""
-    own, nodes = attempt.tables.nodes_of(owned), attempt.tables.nodes_of(cpus)
-    if nodes == own:
-        return
-    providers = attempt.providers(free | owned)
-    if attempt.policy.topology is TopologyPolicy.RESTRICTED and (
-        not nodes & ~attempt.within or all(provider.prefers(nodes) for provider in providers)
-    ):
-        attempt.nodes = nodes
-        return
-    raise attempt.misaligned(providers, f"does not let it grow beyond {describe([own])}")
+def _extensions(attempt: Attempt, owned: CpuMask, free: CpuMask) -> Iterator[CpuMask]:
+    """Yield ways to grow: the nearest CPUs, and then others in case those are not allowed."""
+    tables, policy = attempt.tables, attempt.policy
+    extra = attempt.request.cpus - owned.bit_count()
+    homes = [*attempt.homes(), attempt.request.mems.mask]
+    yield _extend(attempt, owned, free, extra, homes)
+    own = tables.nodes_of(owned)
+    for nodes in (own, *attempt.allowed_nodes(free | owned)):
+        if own & ~nodes:
+            continue
+        there = free & tables.cpus_of(nodes)
+        for supply in (there, there & tables.cores.full_sized) if policy.whole_cores else (there,):
+            if supply.bit_count() >= extra:
+                yield _extend(attempt, owned, supply, extra, homes)
+        if policy.whole_cores and (added := adding_up(tables.cores.largest_first(there), extra)):
+            yield owned | added
+
+
+def _may_grow_to(attempt: Attempt, owned: CpuMask, cpus: CpuMask, free: CpuMask) -> bool:
+    """Whether the policy allows `cpus`. A strict one must admit a new container on their nodes."""
+    topology, nodes = attempt.policy.topology, attempt.tables.nodes_of(cpus)
+    if not topology.strict or nodes == attempt.tables.nodes_of(owned):
+        return True
+    if topology is TopologyPolicy.SINGLE_NODE:
+        return False
+    if all(provider.prefers(nodes) for provider in attempt.providers(free | owned)):
+        allowed = [nodes]
+    else:
+        allowed = [each for each in attempt.allowed_nodes(free | owned) if not nodes & ~each]
+    if allowed:
+        attempt.nodes = nodes if attempt.within else allowed[0]
+    return bool(allowed)
 
 
 def shrink(attempt: Attempt, before: Owned, owned: CpuMask) -> CpuMask:
@@ -83,7 +104,7 @@ def shrink(attempt: Attempt, before: Owned, owned: CpuMask) -> CpuMask:
     # Cores differ in size, and those that came first leave room for only part of another.
     optional = [core & owned for core in cores.touching(owned ^ required)]
     optional.sort(key=lambda core: ([not core & rank for rank in (*ranks, kept)], core))
-    if chosen := _adding_up(optional, count - required.bit_count()):
+    if chosen := adding_up(optional, count - required.bit_count()):
         return required | chosen
     raise refusals.cores_do_not_add_up(owned, count)
 
@@ -116,20 +137,7 @@ def _extend(
     if beyond > 0:
         if CpuOption.ALIGN_SOCKET in policy.options:
             homes = [*homes, tables.nodes_of(tables.sockets.around(owned))]
-        further = nearest_nodes(tables, counted & ~own_cpus, beyond, homes, anchor)
+        further = nearest_nodes(attempt, counted & ~own_cpus, beyond, homes, anchor)
         candidates = [own | nodes for nodes in further]
+    candidates = attempt.spread_to_devices(candidates, free)
     return owned | Narrower(tables, policy, anchor & ~own).take(candidates, free, count, owned)
-
-
-def _adding_up(cores: list[CpuMask], count: int) -> CpuMask:
-    """Choose the earliest of `cores` that have exactly `count` CPUs together, or none."""
-    # Bit n of an entry says that the cores after it can make n.
-    sums = [1]
-    for core in reversed(cores[1:]):
-        sums.append(sums[-1] | sums[-1] << core.bit_count())
-    chosen = 0
-    for core, later in zip(cores, reversed(sums), strict=True):
-        rest = count - core.bit_count()
-        if rest >= 0 and later >> rest & 1:
-            chosen, count = chosen | core, rest
-    return chosen

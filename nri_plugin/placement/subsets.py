@@ -19,7 +19,7 @@ T = TypeVar("T")
 Orders = Callable[[Mapping[int, int]], Iterable[Iterable[int]]]
 
 
-def best(items: list[T], cost: Callable[[T], int]) -> list[T]:
+def best(items: list[T], cost: Callable[[T], float]) -> list[T]:
     """Keep all the items that tie for the lowest cost."""
     if len(items) < 2:
         return items
@@ -77,3 +77,17 @@ def _earliest(amounts: Mapping[int, int], order: Iterable[int], size: int, need:
             size -= 1
             need -= amounts[member]
     return chosen | sum(seen[:size])
+
+
+def adding_up(cores: list[int], count: int) -> int:
+    """Choose the earliest of `cores` that have exactly `count` CPUs together, or none."""
+    # Bit n of an entry says that the cores after it can make n.
+    sums = [1]
+    for core in reversed(cores[1:]):
+        sums.append(sums[-1] | sums[-1] << core.bit_count())
+    chosen = 0
+    for core, later in zip(cores, reversed(sums), strict=False):
+        rest = count - core.bit_count()
+        if rest >= 0 and later >> rest & 1:
+            chosen, count = chosen | core, rest
+    return chosen

@@ -88,6 +88,12 @@ class Cores(Level):
             later |= (cpus & lower) << shift
         return cpus & ~later
 
+    def largest_first(self, cpus: CpuMask) -> list[CpuMask]:
+        """List the part of `cpus` on each core, the largest first and then the lowest."""
+        return sorted(
+            (core & cpus for core in self.touching(cpus)), key=lambda c: (-c.bit_count(), c)
+        )
+
     def by_count(self, cpus: CpuMask) -> list[CpuMask]:
         """Group `cpus`: index n has those on cores that have exactly n of them."""
         counted = [0, cpus] + [0] * (self.threads - 1)

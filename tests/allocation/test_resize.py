@@ -123,7 +123,7 @@ def test_a_memory_resize_is_booked_and_takes_no_node_away():
     world.run("a", 2, memory=900 * MI)
     world.run("b", 2, memory=900 * MI)
     with pytest.raises(Refusal, match="memory"):
-        world.run("c", 2, memory=200 * MI)
+        world.run("c", 2, memory=300 * MI)
     mems = world.running["a/app"].mems
     world.resize("a", 2, memory=100 * MI)
     assert world.running["a/app"].mems == mems

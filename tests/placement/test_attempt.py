@@ -35,9 +35,7 @@ def test_supply(count, state, isolated, supply):
     ("devices", "homes"),
     [
         case("none without devices", {}, []),
-        case(
-            "where its devices meet, then where any is", {"gpu": "0-1", "nic": "1-2"}, ["1", "0-2"]
-        ),
+        case("where any of its devices is", {"gpu": "0-1", "nic": "1-2"}, ["0-2"]),
     ],
 )
 def test_homes(devices, homes):

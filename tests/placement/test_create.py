@@ -2,8 +2,11 @@
 
 import pytest
 
+from nri_plugin.placement.request import Locality, Request
+from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 from tests.placement.support import (
     FOUR_NODES,
+    FULL,
     ISOLATED,
     M8,
     RESTRICTED,
@@ -12,13 +15,17 @@ from tests.placement.support import (
     SPREAD_NUMA,
     TWO_NODES,
     bundled,
+    by_node,
     case,
     cpus,
     grid,
     near,
     place,
+    placer,
     policy,
     refusal,
+    resize,
+    room,
     spanned,
 )
 
@@ -76,6 +83,78 @@ def test_a_strict_policy_refuses_what_cannot_be_beside_its_devices(rules, device
     message = refusal(place, FOUR_NODES, 2, rules, {"localities": devices}, taken=taken)
     assert "TopologyAffinityError" in message
     assert "gpu: node 3" in message
+
+
+def devices(nodes, *counts, inferred=False):
+    return {"localities": (Locality("device", cpus(nodes), inferred, counts),)}
+
+
+@pytest.mark.parametrize("strategy", ["aligned", "kubelet"])
+@pytest.mark.parametrize(
+    ("topology", "asked", "count", "nodes"),
+    [
+        case("on two nodes", "single-numa-node", devices("2-3", inferred=True), 2, "2"),
+        case("beside most", "single-numa-node", devices("2-3", 1, 2, inferred=True), 2, "3"),
+        case("narrower than its CPUs", "restricted", devices("3", inferred=True), 6, "2-3"),
+        case("on a node too small for it", "restricted", devices("0", inferred=True), 4, "1"),
+    ],
+)
+def test_an_inferred_hint_that_can_never_be_met_only_guides(
+    strategy, topology, asked, count, nodes
+):
+    rules = policy(topology=topology, strategy=strategy)
+    chosen = place(FOUR_NODES, count, rules, asked, reserved="0").cpus
+    assert FOUR_NODES.nodes_of(chosen) == cpus(nodes)
+
+
+def test_an_inferred_hint_that_could_be_met_waits_for_room():
+    asked = devices("3", inferred=True)
+    assert "device: node 3" in refusal(place, FOUR_NODES, 2, SINGLE, asked, taken="6-7,14")
+
+
+def test_an_inferred_hint_blocks_neither_growth_nor_a_pod_total():
+    asked = devices("3", inferred=True)
+    assert resize(FOUR_NODES, ["6-7,14-15"], 8, RESTRICTED, asked).cpus == cpus("4-7,12-15")
+    total = Request(8, **asked)
+    assert placer(FOUR_NODES).pod_nodes(total, room(FOUR_NODES), RESTRICTED) == cpus("2-3")
+
+
+@pytest.mark.parametrize(
+    ("asked", "count", "nodes"),
+    [
+        case("one node", devices("0,3", 1, 3), 2, "3"),
+        case("two nodes", devices("0-3", 1, 2, 1, 2), 6, "1,3"),
+        case("kinds add up", {"localities": near(gpu="1", nic="3", disk="3")}, 2, "3"),
+    ],
+)
+def test_a_container_goes_beside_as_many_devices_as_it_can(asked, count, nodes):
+    assert FOUR_NODES.nodes_of(place(FOUR_NODES, count, request=asked).cpus) == cpus(nodes)
+
+
+def test_resizes_stay_beside_as_many_devices_as_they_can():
+    asked = devices("0-3", 2, 1, 1, 3)
+    assert resize(FOUR_NODES, ["0-1,8-9"], 8, request=asked).cpus == cpus("0-1,6-9,14-15")
+    assert resize(FOUR_NODES, ["0-15"], 4, request=asked).cpus == cpus("6-7,14-15")
+
+
+def test_a_spread_covers_the_nodes_of_all_its_devices_through_resizes():
+    machine, rules, asked = grid(sockets=4, cores=32), policy(SPREAD_NUMA), devices("0-3")
+    chosen = place(machine, 176, rules, asked, reserved="0").cpus
+    assert by_node(machine, chosen) == dict.fromkeys(range(4), 44)
+    shrunk = resize(machine, [str(chosen)], 120, rules, asked).cpus
+    assert by_node(machine, shrunk) == dict.fromkeys(range(4), 30)
+    grown = resize(machine, ["1-16"], 120, rules, asked).cpus
+    assert by_node(machine, grown) == dict.fromkeys(range(4), 30)
+
+
+@pytest.mark.parametrize("rules", [policy(FULL), policy(FULL, topology="single-numa-node")])
+def test_whole_cores_of_different_sizes_are_given_where_they_add_up(rules):
+    cores = [0, 0, 0, 3, 3, 5, 5, 7, 7, 7, 7]
+    machine = Machine(
+        "uneven", [Cpu(n, core, 0, 0, 0) for n, core in enumerate(cores)], [NumaNode(0)]
+    )
+    assert place(machine, 4, rules, taken="7-10").cpus == cpus("3-6")
+    assert resize(machine, ["7-10"], 8, rules).cpus == cpus("3-10")
 
 
 def test_a_device_on_a_node_without_cpus_gets_the_nearest_cpus():

@@ -38,7 +38,7 @@ def test_cpu_and_memory_hints_merge_as_a_walk_over_all_subsets_does(seed):
             request = Request(count, chance.randint(1, 25))
             left = Room(free, EMPTY, EMPTY, EMPTY, *books, groups)
             if hints := kubelet_model.memory_hints(capacity, used, groups, request.memory):
-                ours.append(MemoryHints(tables, request, left, rules))
+                ours.append(MemoryHints(tables, request, left, rules, keep_apart=True))
                 theirs.append(hints)
         merged = merge(tables, ours, rules)
         expected = kubelet_model.best_hint(machine, theirs, closest)

@@ -11,6 +11,7 @@ from nri_plugin.placement.policy import CpuOption, Strategy, TopologyPolicy
 from nri_plugin.placement.request import Locality, Owned, Reason, Refusal, Request, Room
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from tests.placement.brute_force import has_room
 from tests.placement.support import SEEDS, policy, random_machine, some
 
 PAGES = "hugepages-2Mi"
@@ -32,10 +33,10 @@ def random_policy(chance, machine):
 class Node:
     """Containers on a random machine under a random policy."""
 
-    def __init__(self, chance):
+    def __init__(self, chance, sizes=(2, 4, 14)):
         self.chance = chance
         self.machine = machine = random_machine(
-            chance, chance.choice([2, 4, 14]), most_cores=6, hybrid=chance.random() < 0.2
+            chance, chance.choice(sizes), most_cores=6, hybrid=chance.random() < 0.2
         )
         self.placer = Placer(machine)
         self.rules = random_policy(chance, machine)
@@ -49,13 +50,13 @@ class Node:
 
     def room(self, own=EMPTY):
         free = self.machine.online - self.reserved - own
-        used = {}
-        for placement, _ in self.running:
+        used, groups = {}, {}
+        for placement, *_ in self.running:
             free -= placement.cpus
             used |= {n: used.get(n, NOTHING) + part for n, part in placement.booking.items()}
+            groups |= {n: groups.get(n, EMPTY) | placement.mems for n in placement.mems}
         strict = CpuOption.STRICT_RESERVATION in self.rules.options
         shared = (free if strict else free | self.reserved) - self.isolated
-        groups = {node: placement.mems for placement, _ in self.running for node in placement.mems}
         return Room(free, self.reserved, self.isolated, shared, self.capacity, used, groups)
 
     def request(self):
@@ -68,7 +69,7 @@ class Node:
             count,
             chance.choice([1, 2, 5, 35]),
             {PAGES: chance.choice([0, 0, 0, 3, 10])},
-            tuple(Locality("device", nodes) for nodes in devices),
+            tuple(Locality("device", nodes, chance.random() < 0.5) for nodes in devices),
         )
 
     def check(self, request, left, placement, owned=EMPTY):
@@ -84,14 +85,19 @@ class Node:
         idle_siblings = CpuOption.IDLE_SIBLINGS in rules.options
         assert len(cpus - placement.idle) == (len(cores) if idle_siblings else len(cpus))
         if rules.topology is TopologyPolicy.SINGLE_NODE:
-            assert len(machine.nodes_of(cpus) | placement.mems) <= 1
+            assert len(machine.nodes_of(cpus) | placement.mems) <= 1, (
+                request,
+                left,
+                rules,
+                placement,
+            )
         booked = sum(placement.booking.values(), NOTHING)
         for node, part in placement.booking.items():
             assert not shortfalls(part, CpuSet.of([node]), left.capacity, left.used)
         if rules.static_memory:
             assert booked == NOTHING + Resources(0, request.memory, request.hugepages)
             assert CpuSet.of(placement.booking) | request.mems <= placement.mems
-            assert all(
+            assert rules.strategy is Strategy.ALIGNED or all(
                 left.groups.get(node, placement.mems) == placement.mems for node in placement.mems
             )
         else:
@@ -115,40 +121,75 @@ class Node:
         try:
             if self.chance.random() < 0.2:
                 request.within = self.placer.pod_nodes(request, left, self.rules)
+                # A container of that pod, which may ask for less or, after a resize, for more.
+                request = replace(self.request(), within=request.within)
             placement = self.placer.place(request, left, self.rules)
         except Refusal as refusal:
             self.check_refusal(request, left, refusal)
         else:
             self.check(request, left, placement)
-            self.running.append((placement, (placement.cpus,)))
+            self.running.append((placement, (placement.cpus,), request.within))
 
     def resize(self):
-        before, grants = self.running.pop(self.chance.randrange(len(self.running)))
-        request, left = replace(self.request(), mems=before.mems), self.room(before.cpus)
+        before, grants, within = self.running.pop(self.chance.randrange(len(self.running)))
+        request = replace(self.request(), mems=before.mems, within=within, booked=before.booking)
+        left = self.room(before.cpus)
         pinned = tuple(some(self.chance, before.cpus, 0.3) for _ in range(self.chance.randrange(3)))
         try:
             after = self.placer.resize(request, left, self.rules, Owned(grants, pinned=pinned))
         except Refusal as refusal:
             self.check_refusal(request, left, refusal, before.cpus)
-            self.running.append((before, grants))
+            self.running.append((before, grants, within))
             return
         self.check(request, left, after, before.cpus)
         assert before.cpus <= after.cpus or after.cpus <= before.cpus
         assert not after.idle & (before.cpus - before.idle)
         grants = (*(grant & after.cpus for grant in grants), after.cpus - before.cpus)
-        self.running.append((after, grants))
+        self.running.append((after, grants, within))
+
+    def churn(self):
+        for _ in range(25):
+            roll = self.chance.random()
+            if roll < 0.5 or not self.running:
+                self.arrive()
+            elif roll < 0.8:
+                self.resize()
+            else:
+                self.running.pop(self.chance.randrange(len(self.running)))
+
+
+class SearchedNode(Node):
+    """A small node, whose every refusal is checked against a search of all sets of nodes."""
+
+    def __init__(self, chance):
+        super().__init__(chance, sizes=(2, 3, 4))
+        self.rules = replace(self.rules, static_memory=chance.random() < 0.5)
+
+    def check(self, request, left, placement, owned=EMPTY):
+        super().check(request, left, placement, owned)
+        # The search must not pass by finding nothing.
+        if self.rules.strategy is Strategy.ALIGNED and not (
+            owned or request.within or request.mems
+        ):
+            assert has_room(self.machine, request, left, self.rules), (request, left, self.rules)
+
+    def check_refusal(self, request, left, refusal, owned=EMPTY):
+        super().check_refusal(request, left, refusal, owned)
+        # A shrink is bound by the order of retention, which the search does not know.
+        if request.cpus >= len(owned):
+            found = has_room(self.machine, request, left, self.rules, owned)
+            assert not found, (refusal, request, left, self.rules, owned)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_answer_is_the_right_size_free_and_within_the_policy(seed):
     chance = random.Random(seed)
     for _ in range(60):
-        node = Node(chance)
-        for _ in range(25):
-            roll = chance.random()
-            if roll < 0.5 or not node.running:
-                node.arrive()
-            elif roll < 0.8:
-                node.resize()
-            else:
-                node.running.pop(chance.randrange(len(node.running)))
+        Node(chance).churn()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nothing_is_refused_for_which_a_search_finds_room(seed):
+    chance = random.Random(seed)
+    for _ in range(100):
+        SearchedNode(chance).churn()

@@ -79,3 +79,10 @@ def test_a_refusal_advises_making_room_only_where_that_helps(devices, taken, roo
     message = refusal(place, FOUR_NODES, 2, RESTRICTED, {"localities": devices}, taken=taken)
     assert ("make room" in message) == room_helps
     assert "nri-cpuset/topology-policy: best-effort" in message
+
+
+def test_a_refusal_is_short_whatever_it_quotes():
+    names = near(**{f"{number}{'x' * 200}": str(number % 2) for number in range(500)})
+    message = refusal(place, TWO_NODES, 2, SINGLE, {"localities": names})
+    assert len(message) < 2600
+    assert "nri-cpuset/topology-policy: best-effort" in message
