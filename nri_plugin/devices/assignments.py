@@ -154,14 +154,21 @@ class Assignments:
 
 
 def _by_container(pod: api.PodResources) -> ByContainer:
-    found = {each.name: _localities(each.devices) for each in pod.containers}
+    found = {each.name: _localities(each.devices) for each in pod.containers if each.devices}
     found[WHOLE_POD] = _localities(device for each in pod.containers for device in each.devices)
     return found
 
 
 def _localities(devices: Iterable[api.ContainerDevices]) -> tuple[Locality, ...]:
-    places: dict[str, NodeSet] = {}
-    for device in devices:
+    """Make one hint for each resource name."""
+    kinds: dict[str, dict[object, NodeSet]] = {}
+    for index, device in enumerate(devices):
         if nodes := NodeSet.of(node.ID for node in device.topology.nodes if 0 <= node.ID < LIMIT):
-            places[device.resource_name] = places.get(device.resource_name, EMPTY) | nodes
-    return tuple(Locality(name, nodes) for name, nodes in sorted(places.items()))
+            places = kinds.setdefault(device.resource_name, {})
+            for key in device.device_ids or [index]:
+                places[key] = places.get(key, EMPTY) | nodes
+    # kubelet counts a device that has several nodes as aligned with any one of them.
+    return tuple(
+        Locality.of(name, places.values(), inferred=any(len(it) > 1 for it in places.values()))
+        for name, places in sorted(kinds.items())
+    )

@@ -8,8 +8,10 @@ import re
 import subprocess
 import sys
 import textwrap
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -26,6 +28,35 @@ _PCI_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f]")
 _LONGEST_NAME = 127  # Of an alternative name.
 _NETLINK_SECONDS = 30.0
 _DOUBT_SECONDS = 0.5
+_FRESH_SECONDS = 10.0
+_THREADS = 2
+
+T = TypeVar("T")
+
+
+def normalized(text: str) -> str:
+    """Return the name that a `near` value stands for, cut short if no device's is as long."""
+    name = text.strip()[: _LONGEST_NAME + 1]
+    if address := _PCI_ADDRESS.fullmatch(name.lower()):
+        return address[0] if address[1] else f"0000:{address[0]}"
+    return name
+
+
+class Missing(NamedTuple):
+    """A name that the host does not have, and those of its kind that it has."""
+
+    kind: str
+    name: str
+    choices: list[str]
+
+    def refusal(self) -> Refusal:
+        # A node has hundreds of PCI devices, and this ends up in the pod's events.
+        hint = textwrap.shorten(suggest(self.name, self.choices), 200) if self.choices else ""
+        return Refusal(
+            Reason.ANNOTATION,
+            f"nri-cpuset/near names {self.name!r}, but this node has no such {self.kind}{hint}",
+            "name an interface of the host, or a PCI address such as 0000:3b:00.0",
+        )
 
 
 class Interfaces:
@@ -40,43 +71,64 @@ class Interfaces:
         self._pci = self._devices.sys / "bus/pci/devices"
         self._has_netlink = host.root == Path("/")
         self._links: dict[str, list[str]] = {}
+        self._links_fresh_until = 0.0
+        self._last_names: list[str] = []
+        self._threads = asyncio.Semaphore(_THREADS)
+        """Keeps a flood of names from taking the threads that other lookups need."""
         self._dump: asyncio.Task[None] | None = None
 
-    async def locate(self, text: str) -> tuple[Locality, ...]:
-        """Make the hint for one name, or none if it has no node. Raises Refusal if unknown."""
-        name = text.strip()[: _LONGEST_NAME + 1]
-        if address := _PCI_ADDRESS.fullmatch(name.lower()):
-            name = address[0] if address[1] else f"0000:{address[0]}"
-            nodes = await asyncio.to_thread(self._pci_node, name)
+    async def locate(self, text: str) -> tuple[Locality, ...] | Missing:
+        """Make the hint for one name, or none if it has no node, or say that it is missing."""
+        name = normalized(text)
+        if _PCI_ADDRESS.fullmatch(name):
+            ports = await self._in_thread(self._pci_ports, name)
         else:
-            nodes = await self._interface_nodes(name)
-        return (Locality(name, nodes),) if nodes else ()
+            ports = await self._interface_ports(name)
+        if isinstance(ports, Missing):
+            return ports
+        # The pod named an interface, not the several nodes that its ports may be on.
+        found = Locality.of(name, ports, inferred=len(NodeSet.union(ports)) > 1)
+        return (found,) if found.nodes else ()
 
-    def _pci_node(self, address: str) -> NodeSet:
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        async with self._threads:
+            return await asyncio.to_thread(work, *arguments)
+
+    def _pci_ports(self, address: str) -> list[NodeSet] | Missing:
         if not self._devices.inside(self._pci / address):
-            raise _missing("PCI device", address, names_in(self._pci))
-        return self._devices.node_of(self._pci / address)
+            return Missing("PCI device", address, names_in(self._pci))
+        return [self._devices.node_of(self._pci / address)]
 
-    async def _interface_nodes(self, name: str) -> NodeSet:
-        names = await asyncio.to_thread(self._names)
-        if name in names:
-            nodes = await asyncio.to_thread(self._port_nodes, [name])
-            if nodes is not None:
-                return nodes
+    async def _interface_ports(self, name: str) -> list[NodeSet] | Missing:
+        names = await self._in_thread(self._names)
+        if name in names and (ports := await self._in_thread(self._ports, [name])):
+            return ports
         if self._has_netlink:
-            if self._dump is None or self._dump.done():
-                self._dump = asyncio.create_task(self._read_links())
-            # A misspelling must be refused in time. If the name is real, the retry finds it.
-            await asyncio.wait([self._dump], timeout=None if name in names else _DOUBT_SECONDS)
+            await self._refresh_links(name, exists=name in names)
         if name not in names and name not in self._links:
-            raise await asyncio.to_thread(_missing, "network interface", name, names)
-        return await asyncio.to_thread(self._port_nodes, self._links.get(name, ())) or NodeSet()
+            return Missing("network interface", name, names)
+        return await self._in_thread(self._ports, self._links.get(name, ()))
+
+    async def _refresh_links(self, name: str, exists: bool) -> None:
+        """Ask netlink, unless it has just been asked. Each time costs a process."""
+        if self._dump is None or self._dump.done():
+            recent = time.monotonic() < self._links_fresh_until
+            if recent and (name in self._links or not exists):
+                return
+            self._links_fresh_until = time.monotonic() + _FRESH_SECONDS
+            self._dump = asyncio.create_task(self._read_links())
+        # A misspelling must be refused in time. If the name is real, the retry finds it.
+        await asyncio.wait([self._dump], timeout=None if exists else _DOUBT_SECONDS)
 
     def _names(self) -> list[str]:
-        return [name for name in names_in(self._net) if name != "bonding_masters"]
+        names = [name for name in names_in(self._net) if name != "bonding_masters"]
+        # Lookups that wait for netlink share one list.
+        if names != self._last_names:
+            self._last_names = names
+        return self._last_names
 
-    def _port_nodes(self, names: Iterable[str]) -> NodeSet | None:
-        """Find the nodes of the physical ports at or below these interfaces. None if no port."""
+    def _ports(self, names: Iterable[str]) -> list[NodeSet]:
+        """List the node of each physical port at or below these interfaces."""
         ports, seen, pending = [], set(), list(names)
         while pending:
             name = pending.pop()
@@ -87,7 +139,7 @@ class Interfaces:
             if "device" in entries:
                 ports.append(self._devices.node_of(self._net / name))
             pending += [each[6:] for each in entries if each.startswith("lower_")]
-        return NodeSet.union(ports) if ports else None
+        return ports
 
     async def _read_links(self) -> None:
         try:
@@ -101,13 +153,3 @@ class Interfaces:
             self._links = msgspec.json.decode(child.stdout, type=dict[str, list[str]])
         except (OSError, subprocess.SubprocessError, msgspec.DecodeError) as error:
             log.warning("cannot list network links, so only sysfs resolves `near`: %s", error)
-
-
-def _missing(kind: str, name: str, choices: list[str]) -> Refusal:
-    # A node has hundreds of PCI devices, and this ends up in the pod's events.
-    hint = textwrap.shorten(suggest(name, choices), 200) if choices else ""
-    return Refusal(
-        Reason.ANNOTATION,
-        f"nri-cpuset/near names {name!r}, but this node has no such {kind}{hint}",
-        "name an interface of the host, or a PCI address such as 0000:3b:00.0",
-    )

@@ -1,8 +1,8 @@
 """Finds where a container's devices are, without ever holding up the loop.
 
-Each question (kubelet's devices for a pod, a `near` value, a list of device nodes) is a task,
-kept until its pod is forgotten. An answer stands for the pod's life, so a restart or a resize
-needs no source to be up. A failure is never reused: `find` asks again.
+Each question (kubelet's devices for a pod, a `near` name, a list of device nodes) is a task. An
+answer stands for the pod's life, so a restart or a resize needs no source to be up. A failure is
+not kept: `find` asks again. Nothing of a request is kept either, since a pod decides its size.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from nri_plugin.allocation.workload import (
@@ -23,27 +24,37 @@ from nri_plugin.allocation.workload import (
 from nri_plugin.config.schema import Config
 from nri_plugin.devices.assignments import WHOLE_POD, Assignments, ByContainer, Unanswered
 from nri_plugin.devices.device_nodes import Devices, is_privileged
-from nri_plugin.devices.interfaces import Interfaces
+from nri_plugin.devices.interfaces import Interfaces, Missing, normalized
 from nri_plugin.placement.policy import Scope
-from nri_plugin.placement.request import Locality
+from nri_plugin.placement.request import Locality, Reason, Refusal
 
 # How long after asking a kubelet without devices may still surprise us. Making the sandbox
 # usually takes longer, so nothing waits.
 _GRACE_SECONDS = 0.1
 
+MOST_NEAR_NAMES = 64
+"""Different `near` names in one pod."""
+_MOST_DEVICE_LISTS = 64
+"""Kept for one pod. An older one is looked up again when it is needed."""
+
 _KUBELET = None
-_Question = None | str | tuple[Device, ...]
-"""_KUBELET, a `near` value, or device nodes."""
+_Question = None | str | int
+"""_KUBELET, a `near` name, or the hash of a container's device nodes."""
+_Outcome = ByContainer | Missing | str | None
+"""An answer; a bad name; why a source is silent; or None if kubelet does not list the pod."""
 
 
 class _Lookup(NamedTuple):
-    task: asyncio.Task[ByContainer | None]
+    task: asyncio.Task[_Outcome]
     started: float
 
     @property
     def answer(self) -> ByContainer | None:
         task = self.task
-        return task.result() if task.done() and not (task.cancelled() or task.exception()) else None
+        if not task.done() or task.cancelled() or task.exception():
+            return None
+        outcome = task.result()
+        return None if isinstance(outcome, Missing | str) else outcome
 
 
 class Locator:
@@ -71,8 +82,9 @@ class Locator:
 
     def prefetch(self, pod: PodSpec, near: Iterable[str]) -> None:
         """Start looking up what the pod's containers will need."""
-        for question in self._questions(pod, (), near):
-            self._look_up(pod, question)
+        with suppress(Refusal):  # `find` says it again, to a container.
+            for question in self._questions(pod, (), near):
+                self._look_up(pod, question, ())
 
     def known(
         self, pod: PodSpec, container: ContainerSpec, near: Sequence[str]
@@ -95,7 +107,7 @@ class Locator:
         """Gather the hints that come within the timeout. Raises Refusal for a bad `near`."""
         deadline = time.monotonic() + timeout
         lookups = {
-            question: self._look_up(pod, question)
+            question: self._look_up(pod, question, container.devices)
             for question in self._questions(pod, container.devices, near)
         }
         localities: tuple[Locality, ...] = ()
@@ -107,10 +119,13 @@ class Locator:
             if not task.done():
                 await asyncio.wait([task], timeout=max(0, limit - time.monotonic()))
             if task.done() and not task.cancelled():
-                try:
-                    localities += self._share(task.result() or {}, question, container)
-                except Unanswered as error:
-                    unknown.append(str(error))
+                outcome = task.result()
+                if isinstance(outcome, Missing):
+                    raise outcome.refusal()
+                if isinstance(outcome, str):
+                    unknown.append(outcome)
+                else:
+                    localities += self._share(outcome or {}, question, container)
             elif not optional:
                 unknown.append(f"{_source(question)} did not answer within {timeout:.2g} s")
         return DeviceHints(localities, "; ".join(unknown))
@@ -124,29 +139,37 @@ class Locator:
     ) -> list[_Question]:
         if pod.qos is not Qos.GUARANTEED:
             return []
-        questions: list[_Question] = list(dict.fromkeys(near))
+        questions: list[_Question] = list(dict.fromkeys(map(normalized, near)))
         if devices and not is_privileged(devices):
-            questions.append(devices)
+            questions.append(hash(devices))
         if not self._assignments.ruled_out():
             questions.append(_KUBELET)
         return questions
 
-    def _look_up(self, pod: PodSpec, question: _Question) -> _Lookup:
+    def _look_up(self, pod: PodSpec, question: _Question, devices: tuple[Device, ...]) -> _Lookup:
+        """Return the pod's lookup for a question, which is started if need be. Raises Refusal."""
         lookups = self._pods.setdefault(pod.uid, {})
-        lookup = lookups.get(question)
-        if lookup is None or (lookup.task.done() and lookup.answer is None):
-            task = asyncio.create_task(self._answer(pod, question))
-            # A failure that nobody waited for is not worth asyncio's warning.
-            task.add_done_callback(lambda task: task.cancelled() or task.exception())
-            lookup = lookups[question] = _Lookup(task, time.monotonic())
-        return lookup
+        _drop_if_failed(lookups, question)
+        if question not in lookups:
+            _make_room(lookups, question)
+            task = asyncio.create_task(self._answer(pod, question, devices))
+            task.add_done_callback(lambda _: _drop_if_failed(lookups, question))
+            lookups[question] = _Lookup(task, time.monotonic())
+        return lookups[question]
 
-    async def _answer(self, pod: PodSpec, question: _Question) -> ByContainer | None:
+    async def _answer(
+        self, pod: PodSpec, question: _Question, devices: tuple[Device, ...]
+    ) -> _Outcome:
+        """Ask one source. A failure is returned, because an exception would keep its frames."""
         if isinstance(question, str):
-            return {WHOLE_POD: await self._interfaces.locate(question)}
-        if isinstance(question, tuple):
-            return {WHOLE_POD: await asyncio.to_thread(self._devices.localities, question)}
-        return await self._assignments.of(pod)
+            found = await self._interfaces.locate(question)
+            return found if isinstance(found, Missing) else {WHOLE_POD: found}
+        if question is not _KUBELET:
+            return {WHOLE_POD: await asyncio.to_thread(self._devices.localities, devices)}
+        try:
+            return await self._assignments.of(pod)
+        except Unanswered as error:
+            return str(error)
 
     def _share(
         self, answer: ByContainer, question: _Question, container: ContainerSpec
@@ -157,6 +180,25 @@ class Locator:
         """
         own = question is _KUBELET and self.config.policy.scope is not Scope.POD
         return answer.get(container.name if own else WHOLE_POD, ())
+
+
+def _drop_if_failed(lookups: dict[_Question, _Lookup], question: _Question) -> None:
+    lookup = lookups.get(question)
+    if lookup and lookup.task.done() and lookup.answer is None:
+        del lookups[question]
+
+
+def _make_room(lookups: dict[_Question, _Lookup], question: _Question) -> None:
+    """Keep a pod's lookups within the limits, before `question` joins them. Raises Refusal."""
+    alike = [each for each in lookups if type(each) is type(question)]
+    if isinstance(question, int) and len(alike) >= _MOST_DEVICE_LISTS:
+        del lookups[alike[0]]
+    elif isinstance(question, str) and len(alike) >= MOST_NEAR_NAMES:
+        raise Refusal(
+            Reason.ANNOTATION,
+            f"nri-cpuset/near names more than {MOST_NEAR_NAMES} different devices in one pod",
+            "name fewer: one for each NUMA node is enough",
+        )
 
 
 def _source(question: _Question) -> str:

@@ -33,6 +33,15 @@ class DeviceTree:
         for each in lower:
             self.link(directory / f"lower_{each}", (self.sys / "class/net" / each).resolve())
 
+    def nvidia_gpu(self, minor, address, node):
+        self.pci(address, node)
+        directory = self.root / "proc/driver/nvidia/gpus" / address
+        directory.mkdir(parents=True)
+        (directory / "information").write_text(
+            f"Model: \t\t A100\nIRQ:   \t\t 205\nBus Location: \t {address}\n"
+            f"Device Minor: \t {minor}\nGPU Excluded:\t No\n"
+        )
+
     def device_node(self, number, directory):
         self.link(self.sys / "dev" / number, directory)
 

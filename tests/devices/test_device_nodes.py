@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.allocation.workload import Device
-from nri_plugin.devices.device_nodes import Devices, is_privileged
+from nri_plugin.devices.device_nodes import MOST_DEVICES, Devices, is_privileged
 from tests.devices.device_tree import DeviceTree, places
 
 GPU0, GPU1 = Device("c", 226, 0, "/dev/dri/card0"), Device("c", 226, 1, "/dev/dri/card1")
@@ -41,6 +41,27 @@ def tree(tmp_path):
 )
 def test_localities(tree, devices, expected):
     assert places(Devices(tree.config.host).localities(devices)) == expected
+
+
+def test_nvidias_gpus_are_found_by_their_minor_numbers(tree):
+    tree.nvidia_gpu(1, "0000:3b:00.0", 1)
+    tree.nvidia_gpu(0, "0000:af:00.0", 0)
+    devices = [Device("c", 195, 255, "/dev/nvidiactl"), Device("c", 195, 1, "/dev/nvidia1")]
+    assert places(Devices(tree.config.host).localities(devices)) == {"/dev/nvidia1": "1"}
+
+
+def test_a_hint_is_inferred_and_counts_each_piece_of_hardware_once(tree):
+    tree.device_node("char/226:128", tree.sys / "devices/pci0000:00/0000:01:00.0/drm/renderD128")
+    tree.device_node("char/226:3", tree.pci("0000:06:00.0", 1) / "drm/card3")
+    devices = [Device("c", 226, minor, f"/dev/{minor}") for minor in (0, 128, 1, 3)]
+    (hint,) = Devices(tree.config.host).localities(devices)
+    assert (str(hint.nodes), hint.counts, hint.inferred) == ("0-1", (1, 2), True)
+
+
+def test_thousands_of_device_nodes_do_not_hide_a_real_one_or_lengthen_its_name(tree):
+    unknown = [Device("b", 7, minor, f"/dev/{minor}") for minor in range(5 * MOST_DEVICES)]
+    devices = [*unknown, *[GPU1._replace(path="/" + "x" * 4000)] * 5 * MOST_DEVICES]
+    assert places(Devices(tree.config.host).localities(devices)) == {"/" + "x" * 99: "1"}
 
 
 def test_a_list_of_every_device_says_nothing(tree):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nri_plugin.devices.interfaces import Interfaces
-from nri_plugin.placement.request import Reason, Refusal
+from nri_plugin.placement.request import Reason
 from tests.devices.device_tree import DeviceTree, places
 
 
@@ -24,7 +24,7 @@ def locate(tmp_path):
     tree.interface("bond0.100", lower=["bond0"])
     tree.interface("br0", lower=["bond0.100", "eth0", "veth0"])
     (tree.sys / "class/net/bonding_masters").write_text("bond0\n")
-    return lambda text: places(asyncio.run(Interfaces(tree.config.host).locate(text)))
+    return lambda text: asyncio.run(Interfaces(tree.config.host).locate(text))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,14 @@ def locate(tmp_path):
     ],
 )
 def test_locate(locate, text, expected):
-    assert locate(text) == expected
+    assert places(locate(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "inferred", "counts"), [("bond0", False, (2,)), ("br0", True, (1, 2))]
+)
+def test_ports_are_counted_and_only_guide_if_they_lie_apart(locate, name, inferred, counts):
+    assert [(each.inferred, each.counts) for each in locate(name)] == [(inferred, counts)]
 
 
 @pytest.mark.parametrize(
@@ -59,11 +66,10 @@ def test_locate(locate, text, expected):
     ],
 )
 def test_what_does_not_exist_is_refused(locate, text, message):
-    with pytest.raises(Refusal) as refusal:
-        locate(text)
-    assert refusal.value.reason is Reason.ANNOTATION
-    assert message in str(refusal.value)
-    assert len(str(refusal.value)) < 500
+    refusal = locate(text).refusal()
+    assert refusal.reason is Reason.ANNOTATION
+    assert message in str(refusal)
+    assert len(str(refusal)) < 500
 
 
 def in_own_network(links, *command):
@@ -127,3 +133,25 @@ async def main():
 asyncio.run(main())
 """
     assert in_own_network(["property add dev v0 altname uplink"], "-c", program) == "() False\n"
+
+
+def test_names_that_do_not_exist_share_one_netlink_process():
+    program = """
+import asyncio, sys
+from nri_plugin.config.paths import HostPaths
+from nri_plugin.devices.interfaces import Interfaces
+
+started = []
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and started.append(event))
+
+async def main():
+    interfaces = Interfaces(HostPaths())
+    for name in ("v0", "bad1", "v0", "bad2", "v1"):
+        await interfaces.locate(name)
+
+import nri_plugin.devices.interfaces as module
+module._FRESH_SECONDS = 3600
+asyncio.run(main())
+print(len(started))
+"""
+    assert in_own_network([], "-c", program) == "1\n"

@@ -1,7 +1,10 @@
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
+import tracemalloc
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -9,7 +12,7 @@ import pytest
 from nri_plugin.allocation.workload import ContainerSpec, Device, DeviceHints, PodSpec, Qos, Size
 from nri_plugin.config.kubelet_files import DEVICE_MANAGER
 from nri_plugin.devices.assignments import CHECKPOINT
-from nri_plugin.devices.locator import Locator
+from nri_plugin.devices.locator import MOST_NEAR_NAMES, Locator
 from nri_plugin.placement.policy import Policy, Scope
 from nri_plugin.placement.request import Refusal
 from nri_plugin.simulation.kubelet import StandInKubelet
@@ -86,6 +89,19 @@ def test_kubelets_devices(kubelet, find, containers, expected):
     kubelet.admit("other-ns", "pod", {"app": {"gpu": [7]}})
     kubelet.admit("ns", "pod", containers)
     assert find() == (expected, "")
+
+
+def test_kubelets_devices_are_counted_by_node(kubelet, locator, run):
+    kubelet.admit("ns", "pod", {"app": {"gpu": [0, 1, 1]}})
+    (hint,) = run(locator.find(POD, APP, (), LONG)).localities
+    assert (hint.counts, hint.inferred) == ((1, 2), False)
+
+
+def test_one_device_on_two_nodes_does_not_demand_both(kubelet, locator, run):
+    kubelet.admit("ns", "pod", GPU)
+    kubelet.pods[0].containers[0].devices[0].topology.nodes.add(ID=0)
+    (hint,) = run(locator.find(POD, APP, (), LONG)).localities
+    assert (str(hint.nodes), hint.inferred) == ("0-1", True)
 
 
 def test_pod_scope_sees_every_containers_devices(kubelet, locator, find):
@@ -251,6 +267,51 @@ def test_a_missing_interface_is_refused_until_it_exists(tree, find):
         find(near=["eth0"])
     tree.interface("eth0", tree.pci("0000:01:00.0", 1))
     assert find(near=["eth0"]) == ({"eth0": "1"}, "")
+
+
+def kept_after(work):
+    """The bytes that are still allocated once `work` has run."""
+    tracemalloc.start()
+    try:
+        work()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("near", ["eth0", "bad{}", "eth0" + " " * 50_000 + "{}"], ids=len)
+def test_nothing_of_a_large_request_is_kept(tree, find, near):
+    tree.interface("eth0", tree.pci("0000:01:00.0", 1))
+
+    def ask():
+        for number in range(20):
+            devices = tuple(Device("b", 7, n, f"/{number}/{n}" * 200) for n in range(200))
+            with suppress(Refusal):
+                find(container=replace(APP, devices=devices), near=[near.format(number)])
+        find(near=["eth0"])
+
+    assert kept_after(ask) < 1_000_000
+
+
+def test_a_pod_keeps_only_its_latest_lists_of_device_nodes(locator, find):
+    containers = [replace(APP, devices=(Device("b", 7, n, "/dev/x"),)) for n in range(100)]
+    for container in containers:
+        find(container=container)
+    assert locator.known(POD, containers[0], ()) is None
+    assert locator.known(POD, containers[-1], ()) == DeviceHints()
+
+
+def test_a_pod_may_name_only_so_many_devices(tree, find):
+    for number in range(MOST_NEAR_NAMES + 1):
+        tree.interface(f"eth{number}")
+    for number in range(MOST_NEAR_NAMES):
+        with pytest.raises(Refusal, match="no such network interface"):
+            find(near=[f"bad{number}"])
+        find(near=[f"eth{number}"])
+    with pytest.raises(Refusal, match=f"more than {MOST_NEAR_NAMES} different devices"):
+        find(near=[f"eth{MOST_NEAR_NAMES}"])
+    assert find(near=["eth0"]) == ({}, "")
 
 
 def test_grpc_is_loaded_only_once_there_is_a_socket(tree):
