@@ -1,16 +1,13 @@
 """The manual stays in step with the code."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from nri_plugin.allocation.annotations import NAMES
 from nri_plugin.cli import SUMMARIES
 from nri_plugin.placement.request import Reason
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.examples import PAGES, ROOT
 
 
 def first_column(page):

@@ -8,7 +8,17 @@ from tests.lab.node import Node
 
 SUITES = ("forky", "trixie")
 # Those that restart the most come last, and the reboot leaves isolcpus behind.
-ORDER = ("pinning", "resize", "policies", "devices", "faults", "partitions", "setup", "boot")
+ORDER = (
+    "pinning",
+    "resize",
+    "policies",
+    "devices",
+    "faults",
+    "partitions",
+    "examples",
+    "setup",
+    "boot",
+)
 _HERE = Path(__file__).parent
 
 

@@ -7,16 +7,14 @@ import sys
 import tomllib
 from pathlib import Path
 
+from tests.examples import Place, examples_for
 from tests.lab.guest import HOME
 
 CHECKOUT = Path(__file__).parents[2]
 SHARE = HOME / "share"
 PYTHON = "/opt/nri-cpuset/bin/python"
-README_COMMANDS = (
-    "python3 -m venv /opt/nri-cpuset",
-    "/opt/nri-cpuset/bin/pip install .",
-    "/opt/nri-cpuset/bin/nri-cpuset install",
-)
+INSTALLATION = next(each.script for each in examples_for(Place.NODE) if "-m venv" in each.script)
+README_COMMANDS = tuple(line.removeprefix("sudo ") for line in INSTALLATION.splitlines())
 
 
 def share_checkout():
@@ -47,14 +45,19 @@ def share_wheels(python):
     return f"/share/{wheels.name}"
 
 
+def shell_setup(guest):
+    """Commands that put a shell in the clone, with a `sudo`, and with wheels in place of PyPI."""
+    wheels = share_wheels(guest.sh("py3versions -dv"))
+    pip = f"PIP_QUIET=1 PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_COMPILE=false"
+    return f'export {pip}; sudo() {{ "$@"; }}; cd /share/clone'
+
+
 def install(guest):
     """As the README says. On a guest that has it already, this is an upgrade."""
-    wheels = share_wheels(guest.sh("py3versions -dv"))
-    make_venv, pip_install, set_up = README_COMMANDS
+    make_venv, pip_install, set_up = INSTALLATION.splitlines()
     # Compiling every module of every library takes minutes here, so compile just those in use.
     # The service's sandbox would not let it do that itself.
     warm_up = f"{PYTHON} -Pc 'import grpc.aio, nri_plugin.cli.run, nri_plugin.daemon.main'"
     guest.sh(
-        f"export PIP_QUIET=1 PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} PIP_COMPILE=false;"
-        f"cd /share/clone; [ -e {PYTHON} ] || {make_venv}; {pip_install}; {warm_up}; {set_up}"
+        f"{shell_setup(guest)}; [ -e {PYTHON} ] || {make_venv}; {pip_install}; {warm_up}; {set_up}"
     )
