@@ -6,9 +6,11 @@ Keys are text. Of values, only whole decimal numbers, `true`, `false` and `null`
 
 from __future__ import annotations
 
+import base64
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -31,6 +33,9 @@ _WORDS = {
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,29}")
+_ANY_BASE = re.compile(
+    "[-+]?(0|[1-9][0-9]{0,29}|0[box][0-9a-f]{1,64}|(0[0-7]{1,29}))", re.IGNORECASE
+)
 _SURROGATE_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
 # What pasting leaves behind, which is hard to see and gets only a vague syntax error.
 _HINTS = {
@@ -43,14 +48,20 @@ _HINTS = {
 }
 
 
-def read_documents(data: bytes, source: str, on_repeat: OnRepeat | None = None) -> list[object]:
-    """Read every document that is not empty. `source` names the input in errors."""
+def read_documents(
+    data: bytes, source: str, on_repeat: OnRepeat | None = None, like_kubectl: bool = False
+) -> list[object]:
+    """Read every document that is not empty. `source` names the input in errors.
+
+    `like_kubectl` takes any tag, whole numbers in any base, and a repeated key's last value.
+    """
     if len(data) > MAX_BYTES:
         raise UserError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB")
     # JSON may write an emoji as two escapes, which libyaml refuses.
     data = _SURROGATE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), data)
+    builder = _Builder(data, on_repeat, like_kubectl)
     try:
-        return [each for each in _Builder(data, on_repeat).documents() if each is not None]
+        return [each for each in builder.documents() if each is not None]
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line + 1 if error.problem_mark else 0
         line = f", line {number}" if number else ""
@@ -77,8 +88,9 @@ def read_mapping(data: bytes, source: str, on_repeat: OnRepeat | None = None) ->
 class _Builder:
     """Builds values from libyaml's events. `yaml.load` has no limits, and deep nesting kills it."""
 
-    def __init__(self, data: bytes, on_repeat: OnRepeat | None) -> None:
-        self._on_repeat = on_repeat
+    def __init__(self, data: bytes, on_repeat: OnRepeat | None, like_kubectl: bool) -> None:
+        self._on_repeat = (lambda _key, _earlier, later: later) if like_kubectl else on_repeat
+        self._like_kubectl = like_kubectl
         self._events: Iterator[Any] = yaml.parse(data, yaml.CSafeLoader)
         self._anchors: dict[str, tuple[object, int, int]] = {}
         """Each anchor's value, how many values that counts as, and how many levels it has."""
@@ -106,11 +118,13 @@ class _Builder:
         return value
 
     def _build(self, event: Any, depth: int) -> object:
-        if event.tag not in _HARMLESS_TAGS:
+        if event.tag not in _HARMLESS_TAGS and not self._like_kubectl:
             raise _refusal(event, f"the tag {event.tag!r:.60} is not supported")
         if isinstance(event, yaml.ScalarEvent):
             text = event.value
             self._charge(event, 1 + len(text) // _CHARACTERS_PER_VALUE, depth)
+            if self._like_kubectl:
+                return _kubectl_scalar(event)
             if not event.implicit[0]:  # It is quoted.
                 return text
             return int(text) if _INTEGER.fullmatch(text) else _WORDS.get(text, text)
@@ -150,6 +164,18 @@ class _Builder:
             self._deepest = depth
             if depth > MAX_DEPTH:
                 raise _refusal(event, f"nested more than {MAX_DEPTH} levels deep")
+
+
+def _kubectl_scalar(event: Any) -> object:
+    text, tag = event.value, (event.tag or "").removeprefix("tag:yaml.org,2002:")
+    with suppress(ValueError):
+        if tag == "binary":
+            return base64.b64decode(text).decode(errors="replace")
+        if event.implicit[0] or tag in ("int", "bool", "null"):
+            if number := _ANY_BASE.fullmatch(text[:1] + text[1:].replace("_", "")):
+                return int(number[0], 8 if number[2] else 0)
+            return _WORDS.get(text, text)
+    return text
 
 
 def _refusal(event: Any, problem: str) -> yaml.MarkedYAMLError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeVar
 
 from nri_plugin.config import values
@@ -14,13 +15,11 @@ _T = TypeVar("_T")
 class Field:
     """Reads a YAML value as a mapping, a list or a scalar. Its errors name its file and path."""
 
-    def __init__(self, value: object, source: str, path: str = "") -> None:
+    def __init__(self, value: object, source: str, step: str = "", parent: Field | None = None):
         self.value = value
         """The value as it was parsed, or None for a field that is absent."""
-        self.source, self.path = source, path
-        self._spellings: dict[str, list[str]] = {}
-        for key in value if isinstance(value, dict) else ():
-            self._spellings.setdefault(key.strip().casefold(), []).append(key)
+        self.source = source
+        self._step, self._parent = step, parent
 
     def __bool__(self) -> bool:
         return self.value is not None
@@ -30,17 +29,28 @@ class Field:
         key, *others = self._spellings.get(name.casefold(), [name])
         if others:
             raise self.error(f"has {name} twice")
-        return self._member(key)
+        return self.member(key)
+
+    def member(self, key: str) -> Field:
+        """Return the member whose key is exactly this."""
+        shown = key if len(key) < 100 and key.isprintable() else f"{key[:100]!r:.100}"
+        return Field(self._members().get(key), self.source, f".{shown}", self)
 
     def items(self) -> list[tuple[str, Field]]:
-        return [(key.strip(), self._member(key)) for key in self._members()]
+        """Return the members that have a value. `kubectl apply` drops the others."""
+        members = self._members().items()
+        return [(key.strip(), self.member(key)) for key, value in members if value is not None]
 
     def elements(self) -> list[Field]:
         if self.value is None:
             return []
         if not isinstance(self.value, list):
             raise self.error("must be a list, with `- ` before each item")
-        return [Field(each, self.source, f"{self.path}[{i}]") for i, each in enumerate(self.value)]
+        return [Field(each, self.source, f"[{i}]", self) for i, each in enumerate(self.value)]
+
+    @property
+    def path(self) -> str:
+        return f"{self._parent.path if self._parent is not None else ''}{self._step}".lstrip(".")
 
     @property
     def text(self) -> str:
@@ -69,7 +79,9 @@ class Field:
             raise self.error("must hold lines of `key: value`, with a space after the colon")
         return self.value
 
-    def _member(self, key: str) -> Field:
-        shown = key if key.isprintable() and len(key) < 100 else f"{key!r:.100}"
-        path = f"{self.path}.{shown}" if self.path else shown
-        return Field(self._members().get(key), self.source, path)
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for key in self._members():
+            spellings.setdefault(key.strip().casefold(), []).append(key)
+        return spellings

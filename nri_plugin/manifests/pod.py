@@ -79,7 +79,10 @@ class PodManifest:
         return self.total_requests + self.overhead
 
     def container(self, name: str) -> ContainerManifest:
-        return {container.name: container for container in self.containers}[name]
+        for container in self.containers:
+            if container.name == name:
+                return container
+        raise KeyError(name)
 
     def enforced(self, container: ContainerManifest) -> tuple[Resources, Resources]:
         """Return the requests and limits with which kubelet creates `container`.

@@ -10,9 +10,9 @@ from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import PodManifest
 
 
-def stray_annotations(workload: Field, pod: PodManifest) -> Iterator[str]:
+def stray_annotations(workload: Field, pod: PodManifest, built_in: bool) -> Iterator[str]:
     """Yield a warning for each stray annotation of `pod`, and of the object that it comes from."""
-    names = [container.name for container in pod.containers]
+    names = dict.fromkeys(container.name for container in pod.containers)
     for key in filter(is_ours, pod.annotations):
         _, target = split_key(key)
         if target and target not in names:
@@ -20,7 +20,8 @@ def stray_annotations(workload: Field, pod: PodManifest) -> Iterator[str]:
                 f"{workload.source}: {key!r:.130} has no effect: "
                 f"{pod.key} has no such container{suggest(target, names)}"
             )
-    for owner in (workload, workload["spec"]["jobTemplate"]):
+    # The controller of a custom resource may well copy its annotations to the pods.
+    for owner in (workload, workload["spec"]["jobTemplate"]) if built_in else ():
         for key, field in owner["metadata"]["annotations"].items():
             # Charts often put the same annotations on a workload and on its pods.
             if is_ours(key) and key not in pod.annotations:

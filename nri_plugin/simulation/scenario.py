@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -26,6 +27,7 @@ from nri_plugin.topology.machine import Machine
 
 # Failing open would pass off a busy workstation's delay as a placement.
 _PATIENCE_S = 60.0
+MAX_RETRIES = 20_000
 
 
 def play(
@@ -42,6 +44,7 @@ def play(
         # The replicas of one document share their very containers.
         for _, replicas in groupby(manifests, lambda manifest: id(manifest.containers)):
             scenario.apply(replicas)
+        scenario.finish()
         # It finishes writing cgroups before it exits, so what is read next is final.
         if node.port.drops or not node.port.connected or node.daemon.stop():
             said = [*node.port.drops, *node.daemon.log.splitlines()[-20:]]
@@ -52,12 +55,17 @@ def play(
 
 
 class _Scenario:
+    """Plays kubelet: admits, starts, resizes and deletes pods, and records each step."""
+
     def __init__(self, node: SimulatedNode, rules: Rules, extended: Resources) -> None:
         self.steps: list[ScenarioStep] = []
         self.wanted: dict[str, PodManifest] = {}
         self._node = node
         self._pods: dict[str, Pod] = {}
         self._unfit: dict[str, str] = {}
+        self._waiting: dict[str, str] = {}
+        """The pods that are refused something, in order, each with what it is asking for."""
+        self._retries, self._skipped_some = 0, False
         # kubelet admits against the whole machine, which is here booked as one node.
         self._capacity = {0: sum(rules.capacity.values(), extended)}
         self._used = NOTHING
@@ -70,6 +78,11 @@ class _Scenario:
                 may_have_made_room |= before is not None
         if may_have_made_room:
             self._retry()
+
+    def finish(self) -> None:
+        """Let each pod that was skipped as another's twin get a reason that is up to date."""
+        if self._skipped_some:
+            self._retry(skip_twins=False)
 
     def results(self, key: str) -> Iterator[ContainerResult]:
         if manifest := self.wanted.get(key):
@@ -94,28 +107,52 @@ class _Scenario:
         self.wanted[manifest.key] = manifest
         if self._admit(manifest, NOTHING):
             self._pods[manifest.key] = self._node.run(manifest)
+            self._note_waiting(manifest.key)
 
     def _resize(self, key: str) -> None:
         pod, manifest = self._pods[key], self.wanted[key]
         if self._admit(manifest, pod.manifest.need):
             pod.apply(manifest)
         pod.start()
+        self._note_waiting(key)
+
+    def _note_waiting(self, key: str) -> None:
+        pod = self._pods[key]
+        if not pod.refusals and key not in self._unfit:
+            self._waiting.pop(key, None)
+        else:
+            # A pod that holds CPUs has its own chances. Those that hold none are alike.
+            asking = replace(self.wanted[key], name=key if pod.containers else "")
+            self._waiting[key] = hashlib.sha256(repr(asking).encode()).hexdigest()
 
     def _delete(self, key: str) -> None:
         self.wanted.pop(key, None)
         self._unfit.pop(key, None)
+        self._waiting.pop(key, None)
         if pod := self._pods.pop(key, None):
             self._used -= pod.manifest.need
             pod.delete()
 
-    def _retry(self) -> None:
-        """kubelet keeps trying what was refused."""
-        for key, pod in self._pods.items():
-            refused, unfit = set(pod.refusals), key in self._unfit
-            if refused or unfit:
-                self._resize(key)
-                if (refused, unfit) != (set(pod.refusals), key in self._unfit):
-                    self._record(Action.RETRY, key)
+    def _retry(self, skip_twins: bool = True) -> None:
+        """Try again what was refused, as kubelet does, but not what has only just failed."""
+        failed = set()
+        for key, asking in list(self._waiting.items()):
+            if skip_twins and asking in failed:
+                self._skipped_some = True
+                continue
+            pod = self._pods[key]
+            self._retries += len(pod.manifest.containers)
+            if skip_twins and self._retries > MAX_RETRIES:
+                raise UserError(
+                    f"refused containers were tried again more than the limit of {MAX_RETRIES:,} "
+                    "times: simulate fewer pods that do not fit, or fewer resizes and deletions"
+                )
+            before = set(pod.refusals), key in self._unfit
+            self._resize(key)
+            if before == (set(pod.refusals), key in self._unfit):
+                failed.add(asking)
+            else:
+                self._record(Action.RETRY, key)
 
     def _admit(self, manifest: PodManifest, own: Resources) -> bool:
         # Whether there are CPUs enough is what the daemon is here to say.
@@ -157,6 +194,13 @@ class _Scenario:
 
 
 def _fixed_part(pod: PodManifest) -> object:
-    """What cannot change in place. A pod that differs in this is deleted and made anew."""
+    """Return what cannot change in place. A pod that differs in this is deleted and made anew."""
     containers = [(each.name, each.role, each.limits.scalars) for each in pod.containers]
-    return pod.qos, containers, pod.annotations, pod.requests, pod.limits, pod.overhead
+    return (
+        pod.qos,
+        containers,
+        pod.annotations,
+        bool(pod.requests),
+        pod.limits.scalars,
+        pod.overhead,
+    )

@@ -152,3 +152,14 @@ def test_a_stray_annotation_is_pointed_out_and_changes_nothing():
     done = simulate("--json", *SMALL, pods=[stray])
     assert "did you mean 'app'" in done.stderr
     assert story(json.loads(done.stdout)) == [("start", "db", "exclusive")]
+
+
+def test_pod_level_resources_are_resized_in_place():
+    def sized(cpu):
+        spec = {"resources": {"limits": {"cpu": cpu, "memory": "1Gi"}}}
+        return {**pod("db", 0), "spec": {**spec, "containers": [{"name": "app"}]}}
+
+    first, second = report(*SMALL, pods=[sized(2), sized(4)])["steps"]
+    before, after = (cpus(step["containers"][0]["cpus"]) for step in (first, second))
+    assert (second["action"], len(after)) == ("resize", 4)
+    assert before <= after

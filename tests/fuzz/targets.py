@@ -127,6 +127,9 @@ CORPUS = {
     manifest: [
         b"kind: Job\nmetadata: {name: a}\nspec: {parallelism: 2, template: {spec: {containers: "
         b"[{name: a, resources: {limits: {cpu: 1, hugepages-2Mi: 2Mi, a.io/b: 1}}}]}}}",
+        b"kind: X\nmetadata: {name: a}\nspec: {replicas: 0x2, a: [{name: !!binary Yg==, size: 2, "
+        b"workerTemplate: {spec: {containers: [{}]}}, podSpec: {containers: [{name: a}]}}]}",
+        b'{"kind": "List", "items": [{}]} {"kind": "X"}',
         b"kind: PodList\nitems: [{metadata: {generateName: a}, status: {phase: Failed}}]",
     ],
     event: [_EVENT.SerializeToString()],

@@ -8,7 +8,7 @@ import yaml
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import Role, read_pods
-from nri_plugin.manifests.reader import MAX_PODS
+from nri_plugin.manifests.reader import MAX_PODS, MAX_WARNINGS
 from nri_plugin.manifests.spec import MAX_CONTAINERS
 from nri_plugin.placement.resources import Resources
 
@@ -48,6 +48,19 @@ def workload(kind, metadata=None, **spec):
     if kind == "CronJob":
         spec = {"jobTemplate": {"spec": spec}}
     return {"kind": kind, "metadata": {"name": "w", **(metadata or {})}, "spec": spec}
+
+
+def custom(kind, spec, **metadata):
+    metadata = {"name": "w", **metadata}
+    return {"apiVersion": "example.com/v1", "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def leader_worker_set(replicas, size, **more):
+    group = {"size": size, "workerTemplate": TEMPLATE, **more}
+    return custom("LeaderWorkerSet", {"replicas": replicas, "leaderWorkerTemplate": group})
+
+
+TEMPLATE = {"spec": pod()["spec"]}
 
 
 def owned_by(kind):
@@ -133,6 +146,143 @@ def test_which_pods_are_found(read, documents, names):
     assert ["-" * each.deleted + each.name for each in read(*documents)] == names.split()
 
 
+def ray_group(name, **counts):
+    return {"groupName": name, "template": TEMPLATE, **counts}
+
+
+@pytest.mark.parametrize(
+    ("documents", "names"),
+    [
+        pytest.param([leader_worker_set(2, 2)], "w-0 w-1 w-2 w-3", id="2 groups of 2"),
+        pytest.param(
+            [leader_worker_set(2, 3, leaderTemplate=TEMPLATE)],
+            "w.leader-0 w.leader-1 w.worker-0 w.worker-1 w.worker-2 w.worker-3",
+            id="a leader is one of its group",
+        ),
+        pytest.param(
+            [custom("Rollout", {"replicas": 2, "template": TEMPLATE})], "w-0 w-1", id="Argo"
+        ),
+        pytest.param(
+            [
+                custom(
+                    "Job",
+                    {"tasks": [{"name": n, "replicas": 1, "template": TEMPLATE} for n in "ab"]},
+                )
+            ],
+            "w.a-0 w.b-0",
+            id="Volcano's Job is not Kubernetes'",
+        ),
+        pytest.param(
+            [
+                custom(
+                    "JobSet",
+                    {
+                        "replicatedJobs": [
+                            {
+                                "replicas": 2,
+                                "template": workload("Job", parallelism=4, completions=2),
+                            }
+                        ]
+                    },
+                )
+            ],
+            "w-0 w-1 w-2 w-3",
+            id="counts multiply",
+        ),
+        pytest.param(
+            [
+                custom(
+                    "RayCluster",
+                    {
+                        "headGroupSpec": {"template": TEMPLATE},
+                        "workerGroupSpecs": [
+                            ray_group("tpu", replicas=1, numOfHosts=2),
+                            ray_group("idle", replicas=0),
+                        ],
+                    },
+                )
+            ],
+            "w.head-0 w.tpu-0 w.tpu-1",
+            id="Ray",
+        ),
+        pytest.param(
+            [
+                custom(
+                    "X", {"sets": [{"template": TEMPLATE}, {"count": 2, "podSpec": pod()["spec"]}]}
+                )
+            ],
+            "w.sets0-0 w.sets1-0 w.sets1-1",
+            id="templates without names are numbered",
+        ),
+        pytest.param(
+            [custom("Service", {"template": {"spec": {"containers": [{"image": "a"}]}}})],
+            "w-0",
+            id="Knative's container needs no name",
+        ),
+        pytest.param(
+            [custom("X", {"replicas": "50%", "template": TEMPLATE})], "w-0", id="not a count"
+        ),
+        pytest.param(
+            [custom("X", {"suspend": True, "template": TEMPLATE}), pod()], "db", id="suspended"
+        ),
+        pytest.param(
+            [custom("Policy", {"template": pod({"name": "*"})}), custom("Deployment", {}), pod()],
+            "db",
+            id="a policy's pattern and a namesake have no pods",
+        ),
+        pytest.param(
+            [leader_worker_set(1, 2), custom("LeaderWorkerSet", None, deletionTimestamp="now")],
+            "w-0 w-1 -w-0 -w-1",
+            id="it is deleted with its pods",
+        ),
+        pytest.param(
+            [
+                leader_worker_set(1, 3),
+                workload("StatefulSet", owned_by("LeaderWorkerSet")),
+                pod(name="w", metadata=owned_by("StatefulSet")),
+                workload("StatefulSet", {"name": "workers", **owned_by("Pod")}, replicas=2),
+            ],
+            "w-0 workers-0 workers-1",
+            id="in a dump it gives way to what it owns",
+        ),
+    ],
+)
+def test_pod_templates_are_found_in_any_kind(read, documents, names):
+    assert ["-" * each.deleted + each.name for each in read(*documents)] == names.split()
+
+
+@pytest.mark.parametrize(
+    ("document", "warning"),
+    [
+        ({"kind": "List", "items": [{"metadata": {}}]}, "items[0] is skipped: it has no `kind`"),
+        ({"kind": "List", "items": [None]}, "items[0] is skipped"),
+        (custom("X", {"template": pod(container(limits={"cpu": "$(N)"}))}), "pods are skipped"),
+    ],
+)
+def test_what_cannot_be_read_but_does_not_stop_kubectl_is_skipped_aloud(read, document, warning):
+    warnings = []
+    assert [each.name for each in read(document, pod(), warn=warnings.append)] == ["db"]
+    assert [warning in each for each in warnings] == [True]
+
+
+def test_warnings_are_limited(read):
+    warnings, strays = [], {f"nri-cpuset/exclusive.c{n}": "true" for n in range(100)}
+    read(*[pod(metadata={"annotations": strays})] * 2, warn=warnings.append)
+    assert warnings[MAX_WARNINGS:] == [f"only the first {MAX_WARNINGS} warnings are shown"]
+
+
+def test_a_directory_is_read_in_order_of_names(tmp_path):
+    for name in ("b.yml", "a.json", "notes.txt"):
+        (tmp_path / name).write_text(json.dumps(pod(name=name)))
+    assert [each.name for each in read_pods([tmp_path])] == ["a.json", "b.yml"]
+
+
+def test_a_resource_of_kubernetes_own_may_be_overcommitted(read):
+    batch = "kubernetes.io/batch-cpu"
+    (found,) = read(pod(container(requests={batch: 500}, limits={batch: 1000})))
+    assert found.need.scalars == {batch: 500}
+
+
 OURS = {"annotations": {"nri-cpuset/exclusive": "false"}}
 
 
@@ -184,6 +334,27 @@ def test_generated_names_differ(read):
         pytest.param(POD_TEXT.replace('"2"', "2.0"), id="a decimal point"),
         pytest.param(POD_TEXT.replace("Pod", "pod").replace("cpu:", "CPU:"), id="letter case"),
         pytest.param(POD_TEXT.replace("resources", "Resources"), id="a capital in a key"),
+        pytest.param(POD_TEXT + "      requests:\n        cpu:\n", id="an amount without a value"),
+        pytest.param(POD_TEXT.replace("spec:", "    a.io/b:\nspec:"), id="an empty annotation"),
+        pytest.param(
+            POD_TEXT.replace("  name: db", "  labels: {a: b, a: c}\n  name: db"), id="a label twice"
+        ),
+        pytest.param(POD_TEXT.replace("cpu:", "cpu: 7\n        cpu:"), id="the last value counts"),
+        pytest.param(
+            f"kind: Secret\ndata: {{a: !!binary /w==, b: !vault c}}\n---\n{POD_TEXT}", id="any tag"
+        ),
+        pytest.param(
+            POD_TEXT.replace('"2"', '!!int "2"').replace("db", "!!binary ZGI="), id="tagged values"
+        ),
+        pytest.param(POD_TEXT.replace("1Gi", "0x4000_0000"), id="hexadecimal"),
+        pytest.param(POD_TEXT.replace("1Gi", "010000000000"), id="octal"),
+        pytest.param(
+            '{"kind": "Service", "a": "\u00e9"}\n' + json.dumps(yaml.safe_load(POD_TEXT), indent=2),
+            id="JSON objects in a row",
+        ),
+        pytest.param(
+            f"kind: AllowList\nitems: {{a: b}}\n---\n{POD_TEXT}", id="not a list of objects"
+        ),
     ],
 )
 def test_forms_of_one_pod_read_alike(read, text):
@@ -275,6 +446,18 @@ def test_a_pod_needs_its_peak_and_its_overhead(read):
             "spec.replicas is not valid: expected a whole number",
         ),
         (workload("Deployment", replicas=2**31 - 1), f"limit of {MAX_PODS}"),
+        (pod(container(limits={f"a.io/{n}": 1 for n in range(101)})), "more than 100 resources"),
+        (leader_worker_set(100, 100), f"pods over the limit of {MAX_PODS}"),
+        (
+            workload("Deployment", replicas=MAX_PODS, template=pod(*map(container, "abc"))),
+            "containers over the limit of 10000",
+        ),
+        (
+            workload(
+                "Job", parallelism=99, template=pod(metadata={"annotations": {"a": "x" * 200_000}})
+            ),
+            "bytes of annotations over the limit",
+        ),
         (pod(*({"name": str(n)} for n in range(MAX_CONTAINERS + 1))), "more than 200 containers"),
         (pod(metadata={"annotations": {"a": "x" * (256 << 10)}}), "limit of 256 KiB"),
     ],

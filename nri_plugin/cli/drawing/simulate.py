@@ -27,7 +27,7 @@ _RESULT_WIDTH = 56
 
 
 def draw(name: str, outcomes: Sequence[ScenarioResult]) -> None:
-    """One outcome is shown with its steps, and several side by side."""
+    """Print one outcome with its steps, or several with a comparison."""
     console = plain_console()
     for outcome in outcomes:
         rules = outcome.rules
@@ -127,6 +127,6 @@ def _exclusive(results: Sequence[ContainerResult]) -> list[ContainerResult]:
 
 
 def _span(machine: Machine, cpus: CpuSet) -> tuple[int, ...]:
-    """How many NUMA nodes, L3 caches and cores they touch."""
+    """Count the NUMA nodes, L3 caches and cores that `cpus` touch."""
     spans = alignment(machine, cpus)
     return tuple(spans[level].spans for level in _SPAN_HEADINGS)
