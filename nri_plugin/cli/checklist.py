@@ -39,7 +39,10 @@ def _wrapped(text: str, indent: int) -> list[str]:
 
 def take_steps(steps: Iterable[SetupStep], dry_run: bool) -> None:
     # All are worked out first: a step changes the files from which later ones are derived.
-    for step in list(steps):
+    planned = list(steps)
+    for cost in filter(None, (step.cost for step in planned)):
+        click.echo(f"Warning: {cost}\n")
+    for step in planned:
         click.echo(f"Would {step.summary}" if dry_run else f"- {step.summary}")
         for line in step.preview.splitlines() if dry_run else step.take():
             click.echo(f"    {line}".rstrip())

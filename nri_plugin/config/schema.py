@@ -197,7 +197,11 @@ def config_from(content: Mapping[str, object], path: Path, host_root: Path = Pat
     with values.in_file(path):
         for name, written in values.keyed(content.items(), KEYS).items():
             key = KEYS[name]
-            if written is None and not key.empty_counts:
+            # As in kubelet, "" is unset. But it is an empty list of CPUs, and no path at all.
+            unset = written is None or (
+                written == "" and key.read not in (values.cpus, values.path)
+            )
+            if unset and not key.empty_counts:
                 continue
             with values.within(name):
                 value = key.read(written)

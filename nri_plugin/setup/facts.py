@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nri_plugin.allocation.rules import Rules
+from nri_plugin.config.kubelet_files import kubelet_is_static
 from nri_plugin.config.schema import (
     DEFAULT_PATH,
     KEYS,
@@ -43,7 +44,7 @@ class NodeFacts:
         optional = installing or not named
         self._content = {} if optional and is_absent(path) else read_settings(path)
         self.paths = paths_from(self._content, path)
-        """Read apart from the other keys, so that a bad value does not stop every check."""
+        """The config's paths, read apart so that a bad value elsewhere stops no check."""
         self.host = HostFiles(self.paths.host_root)
         # A service cannot use a config that lies outside its `hostRoot`, so that one is copied in.
         copied = named and installing and not path.is_relative_to(self.host.root)
@@ -63,11 +64,10 @@ class NodeFacts:
     def first_settings(self) -> dict[str, Any]:
         """The settings of a first config: kubelet's, overridden by those of a config to copy in."""
         machine = read_machine(self.host.root)
-        lowest = (machine.online - machine.isolated or machine.online).lowest
         with in_file(self.config_path):
             own = keyed(self._content.items(), KEYS)
             own.pop("hostRoot", None)
-            return carried_over(self.kubelet, lowest) | own
+            return carried_over(self.kubelet, machine, was_static=self.has_static_policy) | own
 
     @cached_property
     def config(self) -> Config:
@@ -87,6 +87,25 @@ class NodeFacts:
         default_file = str(self.host.theirs(self.paths.kubelet_config))
         return find_kubelet(self.host, self.kubelet_service, default_file)
 
+    @property
+    def has_static_policy(self) -> bool:
+        """Whether kubelet's settings or its state file have the static CPU policy."""
+        configured = self.kubelet and self.kubelet.settings.get("cpuManagerPolicy") == "static"
+        return bool(configured) or kubelet_is_static(self.paths)
+
+    @cached_property
+    def pod_roots(self) -> dict[str, PurePosixPath]:
+        """The cgroup above all pods, under each cgroup driver for which it exists."""
+        above = self.kubelet.settings.get("cgroupRoot") if self.kubelet else None
+        names = [*filter(None, str(above or "").split("/")), "kubepods"]
+        words = [name.replace("-", "_") for name in names]
+        slices = ["-".join(words[: end + 1]) + ".slice" for end in range(len(words))]
+        roots = {
+            "systemd": PurePosixPath("/sys/fs/cgroup", *slices),
+            "cgroupfs": PurePosixPath("/sys/fs/cgroup", *names),
+        }
+        return {driver: root for driver, root in roots.items() if self.host.has(str(root))}
+
     @cached_property
     def kubelet_service(self) -> KubeletService:
         return find_service(self.host)
@@ -101,7 +120,7 @@ class NodeFacts:
 
     @cached_property
     def containerd(self) -> Containerd:
-        return find_containerd(self.host, self.rancher_dir)
+        return find_containerd(self.host, self.rancher_dir, self.containerd_version)
 
     @cached_property
     def status(self) -> dict[str, Any]:

@@ -9,17 +9,23 @@ import yaml
 
 from nri_plugin.config.kubelet_files import kubelet_reservation
 from nri_plugin.config.schema import KEYS
-from nri_plugin.config.values import pairs
+from nri_plugin.config.values import CLOSEST, NODE_LIMIT, pairs
 from nri_plugin.host.discovery.kubelet import Kubelet
+from nri_plugin.placement.policy import CpuOption
+from nri_plugin.topology.machine import Machine
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
-"""`uninstall` knows our file by this line, whichever version wrote it, so it must not change."""
+"""The line by which `uninstall` knows our file, whichever version wrote it. It must not change."""
 _INTRODUCTION = """\
 # After a change: nri-cpuset doctor && systemctl reload nri-cpuset
 # docs/configuration.md describes every key."""
+_KNOWN_OPTIONS = {
+    "cpuManagerPolicyOptions": tuple(CpuOption),
+    "topologyManagerPolicyOptions": (CLOSEST, NODE_LIMIT),
+}
 
 
-def carried_over(kubelet: Kubelet | None, lowest_cpu: int) -> dict[str, Any]:
+def carried_over(kubelet: Kubelet | None, machine: Machine, *, was_static: bool) -> dict[str, Any]:
     """Return those of kubelet's settings that mean the same in our config."""
     theirs = kubelet.settings if kubelet else {}
     ours: dict[str, Any] = {}
@@ -30,6 +36,7 @@ def carried_over(kubelet: Kubelet | None, lowest_cpu: int) -> dict[str, Any]:
         for key in ("kubeReserved", "systemReserved"):
             if cpu := dict(pairs(theirs.get(key) or {})).get("cpu"):
                 ours[key] = {"cpu": cpu}
+    lowest_cpu = (machine.online - machine.isolated or machine.online).lowest
     ours = ours or {"reservedSystemCPUs": str(lowest_cpu)}
 
     copied = ["cpuManagerPolicyOptions"]
@@ -39,9 +46,25 @@ def carried_over(kubelet: Kubelet | None, lowest_cpu: int) -> dict[str, Any]:
     if theirs.get("memoryManagerPolicy") == "Static":
         copied += ["memoryManagerPolicy", "reservedMemory"]
     ours |= {key: theirs[key] for key in copied if theirs.get(key)}
+    for key, known in _KNOWN_OPTIONS.items():
+        options = {name: value for name, value in pairs(ours.pop(key, {})) if name in known}
+        ours |= {key: options} if options else {}
+    if was_static and machine.isolated - listed:
+        # kubelet's static policy hands out isolated CPUs like any others.
+        ours.setdefault("cpuManagerPolicyOptions", {})[CpuOption.PREFER_ISOLATED.value] = True
     if kubelet and kubelet.root:
         ours["kubeletRoot"] = kubelet.root
     return ours
+
+
+def unknown_options(kubelet: Kubelet) -> list[str]:
+    """List kubelet's policy options that we do not have, such as those of a newer kubelet."""
+    return [
+        str(name)
+        for key, known in _KNOWN_OPTIONS.items()
+        for name, _ in pairs(kubelet.settings.get(key) or {})
+        if name not in known
+    ]
 
 
 def config_text(settings: Mapping[str, Any]) -> str:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,10 +19,10 @@ from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
 from nri_plugin.setup.first_config import HEADER, config_text
 from nri_plugin.setup.service_unit import Installation
+from nri_plugin.setup.systemctl import JOURNAL, RELOAD_COST, needs_reload, systemctl
 
 LINK = "/usr/local/bin/nri-cpuset"
 REGISTRATION_SECONDS = 60.0
-_JOURNAL = "see `journalctl -u nri-cpuset -n 20`"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +31,8 @@ class SetupStep:
     action: Callable[[], list[str] | None]
     """Does the step, and returns lines to report."""
     preview: str = ""
+    cost: str = ""
+    """What the node may lose by it, which is said before any step is taken."""
 
     def take(self) -> list[str]:
         try:
@@ -53,7 +54,7 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
         )
     if node.needs_config:
         yield _write(node.config_path, config_text(node.first_settings))
-    if host.text(UNIT_FILE) != unit:
+    if rewriting := host.text(UNIT_FILE) != unit:
         yield _write(host.entry(UNIT_FILE), unit)
 
     link, script = host.entry(LINK), installation.command[0]
@@ -63,8 +64,9 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
         yield SetupStep(f"link {link} to {script}", partial(_link, link, script))
 
     if host.is_live:
-        yield _systemctl("daemon-reload")
-        yield _systemctl("enable", UNIT)
+        if needs_reload(rewriting=rewriting):
+            yield replace(_systemctl("daemon-reload"), cost=RELOAD_COST)
+        yield _systemctl("enable", "--no-reload", UNIT)
         # Always, since the code may be new. A restart moves no container.
         yield _systemctl("restart", UNIT)
         yield SetupStep("wait for the daemon to register", partial(_await, node.config.run_dir))
@@ -72,9 +74,10 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
 
 def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[SetupStep]:
     host = node.host
-    managed = host.is_live and node.is_installed
-    if managed:
-        yield _systemctl("disable", "--now", UNIT)
+    if host.is_live and node.is_installed:
+        # No reload follows: the stopped unit may stay listed until the next one, which is harmless.
+        yield _systemctl("stop", UNIT)
+        yield _systemctl("disable", "--no-reload", UNIT)
     yield SetupStep("give back all cgroup settings", partial(_release, node))
 
     link = host.entry(LINK)
@@ -87,8 +90,6 @@ def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[Set
         yield SetupStep(f"remove {config}", partial(_remove_config, config, text))
     if node.is_installed:
         yield SetupStep(f"remove {host.entry(UNIT_FILE)}", host.entry(UNIT_FILE).unlink)
-    if managed:
-        yield _systemctl("daemon-reload")
 
 
 def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
@@ -134,14 +135,10 @@ def _link(link: Path, script: str) -> list[str]:
 
 
 def _systemctl(*arguments: str) -> SetupStep:
-    command = ["systemctl", *arguments]
-
     def run() -> None:
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode:
-            raise UserError(f"`{' '.join(command)}` failed; {_JOURNAL}\n{result.stderr.strip()}")
+        systemctl(*arguments)
 
-    return SetupStep(f"run {' '.join(command)}", run)
+    return SetupStep(f"run systemctl {' '.join(arguments)}", run)
 
 
 def _await(run_dir: Path) -> list[str]:
@@ -154,7 +151,7 @@ def _await(run_dir: Path) -> list[str]:
             if status.get("connected"):
                 return [f"registered with {status['runtime']}"]
         time.sleep(0.2)
-    raise UserError(f"the daemon has not registered in {REGISTRATION_SECONDS:g} s; {_JOURNAL}")
+    raise UserError(f"the daemon has not registered in {REGISTRATION_SECONDS:g} s; {JOURNAL}")
 
 
 def _release(node: NodeFacts) -> list[str]:

@@ -62,6 +62,7 @@ def test_kubelets_settings_can_be_pasted():
     [
         ("# nothing", {}),
         ("placement:", {}),
+        ("memoryManagerPolicy: ''", {}),
         ("memoryManagerPolicy: None", {}),
         ("reservedSystemCPUs: ''", {}),
         ("reservedSystemCPUs: 0", {"reserved_cpus": CpuSet.of([0])}),

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, CONFIG, CONTAINERD_CONFIG, FORGET_POLICY, KUBELET_CONFIG
-from tests.lab.pods import manifest, sidecar
+from tests.lab.pods import container, manifest, sidecar
 from tests.lab.product import CHECKOUT, README_COMMANDS
 
 pytestmark = pytest.mark.lab
@@ -21,7 +21,9 @@ def test_the_node_was_set_up_with_the_readmes_commands_and_doctor_agrees(node):
 
 def test_doctor_names_each_way_in_which_the_node_is_broken(node):
     node.undo.callback(node.sh, "systemctl daemon-reload; systemctl restart containerd nri-cpuset")
-    node.edit(CONTAINERD_CONFIG, "disable = false", "disable = true")
+    node.edit(
+        CONTAINERD_CONFIG, "disable = false", "disable = true\ndefault_validator.enable = true"
+    )
     node.edit(CONTAINERD_CONFIG, "SystemdCgroup = true", "SystemdCgroup = false")
     node.write("/etc/systemd/system/containerd.service.d/lab.conf", "[Service]\nCPUAffinity=0-1\n")
     node.sh("systemctl stop nri-cpuset; systemctl daemon-reload; systemctl restart containerd")
@@ -41,7 +43,7 @@ def test_doctor_names_each_way_in_which_the_node_is_broken(node):
     failed = node.doctor(f"unshare --mount sh -ec '{old} {{}}'")
     assert failed.keys() == {
         *("cgroup-driver", "runtime", "nri", "kubelet", "reserved-cpus", "partitions"),
-        *("cpu-affinity", "gpus", "kubevirt", "daemon"),
+        *("cpu-affinity", "gpus", "kubevirt", "daemon", "fail-closed"),
     }
     assert all(each["fix"] for each in failed.values())
 
@@ -50,6 +52,59 @@ def test_doctor_names_each_way_in_which_the_node_is_broken(node):
     failed = node.doctor(f"unshare --mount sh -ec '{like_v1}; {{}}'")
     assert "reservedSystemCPUs" in failed["config"]["detail"]
     assert "v2" in failed["cgroup"]["detail"]
+
+
+def with_hooked_device(node, name, cpu=None):
+    """Start a pod whose /dev/gadget comes from an OCI hook."""
+    runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked"}
+    text = json.dumps(runtime_class | {"metadata": {"name": "hooked"}})
+    node.kubectl("apply", "--validate=false", "--filename=-", text=text)
+    app = container("app", cpu) if cpu else container("app", requests={"cpu": "100m"})
+    (pod,) = node.run(manifest(name, app=app, runtimeClassName="hooked"))
+    eventually(lambda: has_device(pod))
+    return pod
+
+
+def has_device(pod):
+    said = pod.exec("test -c /dev/gadget && echo there; true </dev/gadget", check=False)
+    assert "there" in said.stdout, said
+    return "not permitted" not in said.stderr
+
+
+def test_a_hooked_device_outlasts_an_upgrade_an_uninstall_and_a_first_install(node):
+    shared, pinned = with_hooked_device(node, "shared"), with_hooked_device(node, "pinned", 2)
+    node.sh(INSTALL)
+    assert (has_device(shared), has_device(pinned)) == (True, True)
+
+    node.delete(pinned)
+    node.undo.callback(node.sh, INSTALL)
+    node.sh("nri-cpuset uninstall")
+    assert has_device(shared)
+
+    node.sh("systemctl daemon-reload")  # Now systemd has never heard of the unit.
+    assert not has_device(shared)
+    shared = with_hooked_device(node, "before-us")
+    node.sh(INSTALL)
+    assert has_device(shared)
+    assert node.sh("systemctl is-enabled nri-cpuset") == "enabled"
+    assert node.service("NeedDaemonReload", "kubelet") == "no"
+
+    # A unit that has changed takes a reload, which costs what `install` says.
+    node.sh("sed -i s/TasksMax=.*/TasksMax=200/ /etc/systemd/system/nri-cpuset.service")
+    node.sh("systemctl daemon-reload")
+    shared = with_hooked_device(node, "later")
+    assert "OCI hook" in node.sh(INSTALL)
+    assert node.service("TasksMax") != "200"
+    assert not has_device(shared)
+
+
+def test_the_daemon_reads_kubelets_flags_from_inside_its_sandbox(node):
+    unit = node.service("FragmentPath", "kubelet")
+    node.undo.callback(node.sh, "systemctl daemon-reload; systemctl restart kubelet nri-cpuset")
+    node.edit(unit, "ExecStart=kubelet ", "ExecStart=kubelet --reserved-cpus=2-3 ")
+    node.write(CONFIG, "")
+    node.sh("systemctl daemon-reload; systemctl restart kubelet; systemctl restart nri-cpuset")
+    assert json.loads(node.sh("nri-cpuset status --json"))["cpus"]["reserved"] == "2-3"
 
 
 def test_uninstall_leaves_nothing_behind(node):
@@ -73,12 +128,14 @@ def test_uninstall_leaves_nothing_behind(node):
     assert node.sh("systemctl show --value -p AllowedCPUs 'kubepods-*' 'cri-containerd*'") == ""
     assert node.sh("find /run/systemd -name '*Allowed*' ! -path '*/kubepods.slice.d/*'") == ""
     assert node.sh("find /etc /run /var/lib /usr/local -xdev -name '*nri-cpuset*'") == ""
+    assert node.service("ActiveState") == "inactive"
+    node.sh("systemctl daemon-reload")
     assert node.service("LoadState") == "not-found"
 
 
 def test_a_node_moves_over_from_the_static_policy_without_moving_a_pod(node):
     node.undo.callback(node.drain)  # The neighbours' specs get cpusets from kubelet.
-    node.undo.callback(node.sh, f"rm {CONFIG}; {INSTALL}; {FORGET_POLICY}")
+    node.undo.callback(node.sh, f"rm {CONFIG}; {FORGET_POLICY}; {INSTALL}")
     node.sh("nri-cpuset uninstall")
     static = 'cpuManagerPolicy: static\nreservedSystemCPUs: "0-1"'
     node.edit(KUBELET_CONFIG, "cpuManagerPolicy: none", static)
@@ -88,7 +145,8 @@ def test_a_node_moves_over_from_the_static_policy_without_moving_a_pod(node):
     taken = before[0][1] | before[1][1]
     assert len(taken) == 5
 
-    assert "stands by" in node.sh(INSTALL)
+    installed = node.attempt(INSTALL)
+    assert (installed.returncode, "stands by" in installed.stdout) == (3, True)
     node.edit(KUBELET_CONFIG, "cpuManagerPolicy: static", "cpuManagerPolicy: none")
     node.sh(FORGET_POLICY)
     eventually(lambda: node.pool() == ALL - taken)  # Only we move pause containers.

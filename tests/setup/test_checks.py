@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -7,13 +8,24 @@ import pytest
 from nri_plugin.setup import facts
 from nri_plugin.setup.checks import CHECKS
 from tests.setup.support import KUBELET
+from tests.trees import CPU
 
 CONTAINERD = "etc/containerd/config.toml"
+V2 = "version = 2\n"
 NRI = '[plugins."io.containerd.nri.v1.nri"]\n'
 RUNTIMES = '[plugins."io.containerd.grpc.v1.cri".containerd.runtimes'
 AFFINITY = {"etc/systemd/system/containerd.service.d/a.conf": "[Service]\nCPUAffinity=0 4"}
-NVIDIA = {CONTAINERD: f'{RUNTIMES}.nvidia.options]\nBinaryName = "/bin/nvidia-container-runtime"'}
+NVIDIA = {
+    CONTAINERD: f"{RUNTIMES}.nvidia.options]\nSystemdCgroup = true\n"
+    'BinaryName = "/bin/nvidia-container-runtime"'
+}
 RESERVED = "reservedSystemCPUs: 0,4\n"
+VALIDATOR = '[plugins."io.containerd.nri.v1.nri".default_validator]\n'
+SYSTEMD_CGROUP = f"{RUNTIMES}.runc.options]\nSystemdCgroup = true\n"
+IMPORTING = {
+    CONTAINERD: f'{V2}imports = ["d/*.toml"]\n{NRI}disable = false\n{SYSTEMD_CGROUP}',
+    "etc/containerd/d/a.toml": '[plugins."io.containerd.grpc.v1.cri"]\nsandbox_image = "pause"',
+}
 
 
 def says(program, version):
@@ -54,10 +66,83 @@ def test_a_healthy_node_passes_and_is_left_alone(tree):
         ),
         (
             says("containerd", "1.6.20")
-            | {CONTAINERD: f"{NRI}disable = false\n{RUNTIMES}.runc.options]\nSystemdCgroup = true"},
+            | {CONTAINERD: f"{V2}{NRI}disable = false\n{SYSTEMD_CGROUP}"},
             "runtime",
             "fail",
             "Upgrade",
+        ),
+        pytest.param(
+            {CONTAINERD: f'{SYSTEMD_CGROUP}{RUNTIMES}.crun.options]\nBinaryName = "crun"'},
+            "cgroup-driver",
+            "fail",
+            "handler crun does not(?s:.*)SystemdCgroup = true",
+            id="a second handler inherits nothing",
+        ),
+        pytest.param(
+            IMPORTING | says("containerd", "1.7.28"),
+            "cgroup-driver",
+            "fail",
+            "d/a.toml replaces all CRI settings(?s:.*)In /etc/containerd/d/a.toml",
+            id="an import replaces a plugin's table in containerd 1",
+        ),
+        pytest.param(IMPORTING, "cgroup-driver", "ok", "systemd", id="containerd 2 merges it"),
+        pytest.param(
+            {KUBELET: RESERVED + "cgroupsPerQOS: false"},
+            "pod-cgroups",
+            "fail",
+            "cgroupsPerQOS: true",
+        ),
+        (
+            {"proc/9/cmdline": "kubelet\0--cgroups-per-qos=false\0--reserved-cpus=0,4\0"},
+            "pod-cgroups",
+            "fail",
+            "--cgroups-per-qos=true",
+        ),
+        (
+            {"proc/9/cmdline": "kubelet\0--cgroups-per-qos\0--reserved-cpus=0,4\0"},
+            "pod-cgroups",
+            "ok",
+            "kubepods.slice",
+        ),
+        (
+            {"sys/fs/cgroup/kubepods.slice/kubepods-system.slice/cgroup.procs": ""},
+            "pod-cgroups",
+            "warn",
+            "system partition",
+        ),
+        ({KUBELET: RESERVED + "cpuCFSQuota: false"}, "cpu-quota", "warn", "256 CPUs"),
+        ({"run/systemd/system/x": ""}, "systemd", "fail", "system_bus_socket.*systemd/private"),
+        ({CONTAINERD: f"{VALIDATOR}enable = true"}, "fail-closed", "fail", "2.1.4 ignores"),
+        (
+            {CONTAINERD: f"{VALIDATOR}enable = true"} | says("containerd", "2.2.0"),
+            "fail-closed",
+            "ok",
+            "is on",
+        ),
+        (
+            {CONTAINERD: f"{VALIDATOR}required_plugins = ['a']"} | says("containerd", "2.2.0"),
+            "fail-closed",
+            "fail",
+            "enable = true",
+        ),
+        pytest.param(
+            {f"{CPU}/isolated": "1-3,5-7"},
+            "usable-cpus",
+            "fail",
+            "counts 6 CPUs(?s:.*)prefer-isolated-cpus: true",
+            id="isolated CPUs that the scheduler counts",
+        ),
+        pytest.param({f"{CPU}/isolated": "4"}, "usable-cpus", "ok", "any", id="a reserved one"),
+        pytest.param(
+            {
+                KUBELET: RESERVED + "cgroupRoot: /my-k8s",
+                "sys/fs/cgroup/my_k8s.slice/cpuset.cpus": "0-1,4-5\n",
+                "sys/fs/cgroup/my_k8s.slice/my_k8s-kubepods.slice/cgroup.procs": "",
+            },
+            "usable-cpus",
+            "fail",
+            'counts 4 CPUs.*my_k8s.slice confines all pods to 0-1,4-5(?s:.*)"0,2-4,6-7"',
+            id="kubelet's cgroupRoot has a cpuset",
         ),
         (says("containerd", "v2.0.2"), "runtime", "warn", "2.0.3"),
         ({"usr/bin/containerd": None}, "runtime", "warn", "cannot tell"),
@@ -196,6 +281,45 @@ def test_a_broken_file_hides_neither_an_old_runtime_nor_a_dead_socket(tree, brok
     assert tree.run("install").exit_code == 1
 
 
+@pytest.mark.parametrize(
+    ("before", "heading"),
+    [
+        pytest.param("", V2 + NRI, id="no config file"),
+        pytest.param("root = '/data'\n", "[plugins.nri]\n", id="version 1 has short names"),
+        pytest.param(f"{NRI}disable = false\n", "[plugins.nri]\n", id="and ignores long ones"),
+        pytest.param(V2, NRI, id="version 2"),
+    ],
+)
+def test_the_fix_for_nri_on_containerd_1_suits_the_configs_version(tree, before, heading):
+    tree.write(says("containerd", "1.7.28") | {CONTAINERD: before or None})
+    fix = doctor(tree)["nri"]["fix"].partition("Then:")[0]
+    pasted = "".join(f"{line.strip()}\n" for line in fix.splitlines() if line.startswith(" "))
+    assert pasted == f"{heading}disable = false\n"
+    tree.write({CONTAINERD: before + pasted})
+    assert doctor(tree)["nri"]["verdict"] == "ok"
+
+
+@pytest.mark.parametrize("name", ["run/dbus/system_bus_socket", "run/systemd/private"])
+def test_either_socket_of_systemds_will_do(tree, name):
+    tree.write({"run/systemd/system/x": "", "run/dbus/x": ""})
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(tree.root / name))
+        listener.listen()
+        assert doctor(tree)["systemd"]["detail"] == f"answers on /{name}"
+
+
+@pytest.mark.parametrize(
+    ("ours", "kubelets"),
+    [
+        (RESERVED + "cpuManagerPolicyOptions: [prefer-isolated-cpus]", RESERVED),
+        (RESERVED, "kubeReserved: {cpu: 4}"),
+    ],
+)
+def test_isolated_cpus_are_fine_if_pods_get_them_or_kubelet_leaves_them_out(tree, ours, kubelets):
+    tree.write({f"{CPU}/isolated": "3,7", KUBELET: kubelets})
+    assert doctor(tree, ours)["usable-cpus"]["verdict"] == "ok"
+
+
 def test_an_essential_check_that_cannot_run_stops_install(tree):
     tree.write({CONTAINERD: "[plugins"})
     before = tree.files()
@@ -217,7 +341,7 @@ def test_an_essential_check_that_cannot_run_stops_install(tree):
         ),
         pytest.param(
             "1.7.27",
-            {CONTAINERD: f'{RUNTIMES}.runc]\nruntime_type = "io.containerd.kata.v2"'},
+            {CONTAINERD: f'{V2}{RUNTIMES}.runc]\nruntime_type = "io.containerd.kata.v2"'},
             "ok",
             id="another shim has no such option",
         ),

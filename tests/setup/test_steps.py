@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -9,17 +10,30 @@ from nri_plugin.setup import steps
 from nri_plugin.setup.service_unit import template
 from tests.setup.support import CONFIG, KUBELET, LINK, SCRIPT, UNIT
 
+SYSTEMCTL = """#!/bin/sh
+case "$*" in
+show*LoadState*) [ -e {unit} ] && echo loaded || echo not-found ;;
+show*NeedDaemonReload*) case " $STALE " in *" $4 "*) echo yes ;; *) echo no ;; esac ;;
+*) echo "$*" >>{calls}; [ "$1" != "$BROKEN" ] ;;
+esac
+"""
+ACTIVE = {"connected": True, "runtime": "containerd 2.1.4"}
+
 
 @pytest.fixture
-def systemctl(tmp_path, monkeypatch):
+def systemctl(tree, tmp_path, monkeypatch):
     """Takes the tree for a running system, whose only program is a `systemctl` that keeps notes."""
+    tree.write({"run/systemd/system/x": ""})
     script = tmp_path / "systemctl"
-    script.write_text(f'#!/bin/sh\necho "$*" >>{tmp_path}/calls\n[ "$1" != "$BROKEN" ]\n')
+    script.write_text(SYSTEMCTL.format(unit=tree.root / UNIT, calls=tmp_path / "calls"))
     script.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(HostFiles, "is_live", True)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    return lambda: (tmp_path / "calls").read_text().splitlines()
+    with socket.socket(socket.AF_UNIX) as private:
+        private.bind(str(tree.root / "run/systemd/private"))
+        private.listen(16)
+        yield lambda: (tmp_path / "calls").read_text().splitlines()
 
 
 def answers(monkeypatch, *statuses):
@@ -52,7 +66,7 @@ def test_install_adds_three_files_and_uninstall_takes_them_away(tree):
 def test_under_the_static_policy_it_installs_and_prints_the_change(tree):
     tree.write({KUBELET: "cpuManagerPolicy: static"})
     result = tree.run("install")
-    assert result.exit_code == 0
+    assert result.exit_code == 3
     assert "rm -f /var/lib/kubelet/cpu_manager_state" in result.output
     assert tree.files()[KUBELET] == "cpuManagerPolicy: static"
 
@@ -151,23 +165,63 @@ def test_exclusive_containers_need_a_drain_or_force(tree, monkeypatch):
 
 
 def test_the_service_is_started_awaited_and_stopped(tree, systemctl, monkeypatch):
-    tree.write({"run/systemd/system/x": ""})
-    answers(monkeypatch, {"connected": False}, {"connected": True, "runtime": "containerd 2.1.4"})
+    answers(monkeypatch, {"connected": False}, ACTIVE)
     assert "registered with containerd 2.1.4" in tree.run("install").output
     calls_at_release = []
     monkeypatch.setattr(steps, "release_all", lambda _: calls_at_release.extend(systemctl()))
     assert tree.run("uninstall").exit_code == 0
-    assert calls_at_release == [
-        "daemon-reload",
-        "enable nri-cpuset.service",
-        "restart nri-cpuset.service",
-        "disable --now nri-cpuset.service",
-    ]
+    assert (
+        calls_at_release
+        == systemctl()
+        == [
+            "enable --no-reload nri-cpuset.service",
+            "restart nri-cpuset.service",
+            "stop nri-cpuset.service",
+            "disable --no-reload nri-cpuset.service",
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "stale", "reloads"),
+    [
+        pytest.param(SCRIPT, "", False, id="the unit is unchanged"),
+        pytest.param("/srv/nri-cpuset", "", True, id="the unit changes"),
+        pytest.param(SCRIPT, "nri-cpuset.service", True, id="systemd has an older copy"),
+        pytest.param(SCRIPT, "nri-cpuset.service init.scope", False, id="it says so of all units"),
+    ],
+)
+def test_an_upgrade_reloads_systemd_only_if_it_must_and_says_so_first(
+    tree, systemctl, monkeypatch, installed_at, script, stale, reloads
+):
+    answers(monkeypatch, ACTIVE, ACTIVE)
+    tree.run("install")
+    installed_at(script)
+    monkeypatch.setenv("STALE", stale)
+    assert ("OCI hook" in tree.run("install", "--dry-run").output) == reloads
+    before_any_step = tree.run("install").output.partition("\n- ")[0]
+    assert ("OCI hook" in before_any_step) == ("daemon-reload" in systemctl()) == reloads
+
+
+@pytest.mark.parametrize(
+    ("files", "status", "words"),
+    [
+        ({}, 0, "Installed. "),
+        ({"var/lib/kubelet/cpu_manager_state": '{"policyName":"static"}'}, 3, "but standing by"),
+        ({"run/kubevirt/x": ""}, 4, "Still to fix, as shown above: kubevirt"),
+    ],
+)
+def test_the_exit_status_agrees_with_the_output(tree, systemctl, monkeypatch, files, status, words):
+    tree.write(files)
+    answers(monkeypatch, ACTIVE | {"standby": status == 3})
+    assert tree.run("install", "--dry-run").exit_code == status
+    result = tree.run("install")
+    assert (result.exit_code, "FAIL" in result.output) == (status, bool(status))
+    assert words in result.output
 
 
 @pytest.mark.parametrize(("broken", "message"), [("restart", "failed"), ("", "not registered")])
 def test_a_service_that_does_not_come_up_is_an_error(tree, systemctl, monkeypatch, broken, message):
-    tree.write({"run/systemd/system/x": ""})
     monkeypatch.setenv("BROKEN", broken)
     monkeypatch.setattr(steps, "REGISTRATION_SECONDS", 0.01)
     result = tree.run("install")

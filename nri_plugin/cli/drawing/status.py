@@ -25,7 +25,7 @@ _TROUBLES = {
     "history_failing": "The event history cannot be written; see the journal.",
 }
 _CPULIST_WIDTH = 20
-"""Leaves 36 of 80 columns for a name."""
+"""The widest that a line of a cpulist gets, which leaves 36 of 80 columns for a name."""
 
 
 def draw(answers: Iterable[Answer | UserError], watch: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nri_plugin.config.kubelet_files import read_kubelet_config
 from nri_plugin.config.schema import read_settings
-from nri_plugin.config.values import pairs
+from nri_plugin.config.values import boolean, pairs
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.nested import merged
 from nri_plugin.host.discovery.programs import find_process, flag_value, flag_values
@@ -40,6 +40,11 @@ def _map(text: str) -> object:
     return dict(pairs(text))
 
 
+def _switch(text: str) -> object:
+    """Read a boolean flag. A bare one is true, and `text` is then the flag after it."""
+    return "true" if not text or text.startswith("-") else text
+
+
 _FLAGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
     "--reserved-cpus": ("reservedSystemCPUs", str),
     "--kube-reserved": ("kubeReserved", _map),
@@ -52,6 +57,9 @@ _FLAGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
     "--memory-manager-policy": ("memoryManagerPolicy", str),
     "--reserved-memory": ("reservedMemory", _reserved_memory),
     "--cgroup-driver": ("cgroupDriver", str),
+    "--cgroup-root": ("cgroupRoot", str),
+    "--cgroups-per-qos": ("cgroupsPerQOS", _switch),
+    "--cpu-cfs-quota": ("cpuCFSQuota", _switch),
 }
 FLAG_OF = {key: flag for flag, (key, _) in _FLAGS.items()}
 _SEPARATORS = {_map: ",", _reserved_memory: ";"}
@@ -81,6 +89,10 @@ class Kubelet:
     """Its `--root-dir`, if it has one."""
     missing_file: str
     """The `--config` that it names, if that file is not there."""
+
+    def is_off(self, key: str) -> bool:
+        """Say whether a setting that is on by default has been turned off."""
+        return not boolean(self.settings.get(key, True))
 
     def sources(self, key: str) -> list[str]:
         """Return every file that sets `key`."""

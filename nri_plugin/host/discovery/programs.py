@@ -30,12 +30,15 @@ def find_process(host: HostFiles, command: str) -> Process | None:
     """
     proc = str(host.ours("/proc"))
     for pid in sorted(int(name) for name in names_in(proc) if name.isdecimal()):
+        # Before the command line, since reading that waits for a lock that the process can hold.
+        cgroup = (read_text(f"{proc}/{pid}/cgroup") or "").rpartition("::")[2]
+        if _CONTAINERS.search(cgroup):
+            continue
         program, *arguments = (read_text(f"{proc}/{pid}/cmdline") or "").split("\0")
-        if os.path.basename(program) == command:
-            cgroup = (read_text(f"{proc}/{pid}/cgroup") or "").rpartition("::")[2]
-            status = read_text(f"{proc}/{pid}/status") or ""
-            if not _CONTAINERS.search(cgroup) and not re.search(r"(?m)^Uid:\s*[1-9]", status):
-                return Process(pid, arguments, cgroup)
+        if os.path.basename(program) == command and not re.search(
+            r"(?m)^Uid:\s*[1-9]", read_text(f"{proc}/{pid}/status") or ""
+        ):
+            return Process(pid, arguments, cgroup)
     return None
 
 

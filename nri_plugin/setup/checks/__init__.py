@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.checks import kubelet, node, runtime
+from nri_plugin.setup.checks import kubelet, node, pods, runtime
 from nri_plugin.setup.checks.finding import Finding, Verdict, fail, warn
 from nri_plugin.setup.facts import NodeFacts
 
@@ -13,10 +13,15 @@ CHECKS: Mapping[str, Callable[[NodeFacts], Finding]] = {
     "config": node.config,
     "cgroup": node.cgroup,
     "cgroup-driver": kubelet.cgroup_driver,
+    "pod-cgroups": pods.pod_cgroups,
+    "systemd": node.systemd,
     "runtime": runtime.version,
     "nri": runtime.nri,
+    "fail-closed": runtime.fail_closed,
     "kubelet": kubelet.policies,
     "reserved-cpus": kubelet.reserved_cpus,
+    "usable-cpus": pods.usable_cpus,
+    "cpu-quota": pods.cpu_quota,
     "partitions": node.partitions,
     "cpu-affinity": runtime.cpu_affinity,
     "gpus": runtime.gpus,
@@ -24,7 +29,7 @@ CHECKS: Mapping[str, Callable[[NodeFacts], Finding]] = {
     "daemon": node.daemon,
 }
 ESSENTIAL = ("config", "cgroup", "runtime", "nri")
-"""Without these the daemon cannot work at all, so one that cannot be checked fails."""
+"""The checks without which the daemon cannot work at all. One that cannot be run fails."""
 
 
 def examine(facts: NodeFacts) -> dict[str, Finding]:

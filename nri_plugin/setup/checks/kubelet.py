@@ -11,7 +11,7 @@ from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.checks.runtime import edit_containerd
 from nri_plugin.setup.facts import NodeFacts
 
-_NOT_FOUND = warn(
+NOT_FOUND = warn(
     "found no kubelet: no process, unit or config file",
     "If kubelet keeps its config in an unusual place, set kubeletConfig.",
 )
@@ -52,6 +52,12 @@ def _restart(node: NodeFacts, state_files: list[str]) -> str:
     return "\n".join(f"    {command}" for command in commands)
 
 
+def edit_kubelet(node: NodeFacts, changes: Mapping[str, str | None]) -> str:
+    """Say how to change these settings, and to restart kubelet."""
+    edits = _edits(node, node.kubelet, changes) if node.kubelet else ""
+    return f"{edits}Then:\n{_restart(node, [])}"
+
+
 def policies(node: NodeFacts) -> Finding:
     kubelet = node.kubelet
     theirs = kubelet.settings if kubelet else {}
@@ -78,7 +84,7 @@ def policies(node: NodeFacts) -> Finding:
             f"{edits}{lead} (pods keep running):\n{_restart(node, state_files)}",
         )
     if kubelet is None:
-        return _NOT_FOUND
+        return NOT_FOUND
     if kubelet.root and node.host.ours(kubelet.root) != node.config.kubelet_root:
         return fail(
             f"kubelet's directory is {kubelet.root}, which is not our kubeletRoot",
@@ -89,7 +95,7 @@ def policies(node: NodeFacts) -> Finding:
 
 def reserved_cpus(node: NodeFacts) -> Finding:
     if node.kubelet is None:
-        return _NOT_FOUND
+        return NOT_FOUND
     ours = node.config.reserved_cpus or node.rules.reserved
     listed, amount = kubelet_reservation(node.kubelet.settings)
     count = math.ceil(amount)
@@ -103,8 +109,7 @@ def reserved_cpus(node: NodeFacts) -> Finding:
         )
     if count == len(ours):
         return ok(f"{ours}, as many as kubelet reserves")
-    fix = _edits(node, node.kubelet, {"reservedSystemCPUs": f'"{ours}"'})
-    fix += f"Then:\n{_restart(node, [])}"
+    fix = edit_kubelet(node, {"reservedSystemCPUs": f'"{ours}"'})
     detail = (
         f"we reserve {ours}, but kubelet reserves {f'{float(amount):g} CPUs' if count else 'none'}"
     )
@@ -115,35 +120,36 @@ def reserved_cpus(node: NodeFacts) -> Finding:
     return verdict(f"{detail}, so the scheduler can send a pod that does not fit", fix)
 
 
-def cgroup_driver(node: NodeFacts) -> Finding:
+def driver_in_use(node: NodeFacts) -> str:
+    """Return kubelet's cgroup driver, or nothing if that cannot be told yet."""
     # Newer kubelets ask the runtime, so their cgroups say more than their config.
-    in_use = [
-        driver
-        for driver, name in (("systemd", "kubepods.slice"), ("cgroupfs", "kubepods"))
-        if node.host.has(f"/sys/fs/cgroup/{name}")
-    ]
-    if len(in_use) == 1:
-        driver = in_use[0]
-    elif node.kubelet and "cgroupDriver" in node.kubelet.settings:
-        driver = str(node.kubelet.settings["cgroupDriver"])
-    else:
+    if len(node.pod_roots) == 1:
+        return next(iter(node.pod_roots))
+    return str(node.kubelet.settings.get("cgroupDriver", "")) if node.kubelet else ""
+
+
+def cgroup_driver(node: NodeFacts) -> Finding:
+    if not (driver := driver_in_use(node)):
         return warn("cannot tell kubelet's cgroup driver until it has started")
-    wanted = driver == "systemd"
-    theirs = node.containerd.systemd_cgroup
-    # Unset, it is false. But containerd 2 tells kubelet which driver to use, and k3s and RKE2
-    # set both sides when they start.
-    on_its_own = not node.rancher_dir and (node.containerd_version or (2,)) < (2,)
-    if theirs is None and on_its_own and node.containerd.has_runc_shim:
-        theirs = False
-    if theirs not in (None, wanted):
-        return fail(
-            f"kubelet uses the {driver} driver, but containerd does not",
-            edit_containerd(
-                node,
-                f"among the runtime's options, set:\n    SystemdCgroup = {str(wanted).lower()}",
-            ),
-        )
-    return ok(driver)
+    containerd, wanted = node.containerd, driver == "systemd"
+    handlers = containerd.systemd_cgroups()
+    # Unset, it is false. But containerd 2 tells kubelet its default handler's driver, and k3s and
+    # RKE2 set both sides when they start.
+    if (node.rancher_dir or not containerd.before_2) and (
+        handlers.get(containerd.default_handler) is None
+    ):
+        handlers.pop(containerd.default_handler, None)
+    wrong = ", ".join(name for name, theirs in handlers.items() if bool(theirs) != wanted)
+    if not wrong:
+        return ok(driver)
+    detail = f"kubelet uses the {driver} driver, but containerd's runtime handler {wrong} does not"
+    if wanted:
+        detail += ", so its containers land outside their pods' cgroups, on any CPU"
+    sources = containerd.sources(*containerd.cri_plugins)
+    if containerd.before_2 and len(sources) > 1:
+        detail += f"; {sources[-1]} replaces all CRI settings of the files before it"
+    change = f"among the options of {wrong}, set:\n    SystemdCgroup = {str(wanted).lower()}"
+    return fail(detail, edit_containerd(node, change, *containerd.cri_plugins))
 
 
 def kubevirt(node: NodeFacts) -> Finding:

@@ -8,7 +8,10 @@ from nri_plugin.enforcement.partitions import partitions_supported, wanted_isola
 from nri_plugin.errors import UserError
 from nri_plugin.host.node_rules import CGROUP_V1, CGROUP_V2_FIX, cgroup_controllers
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
+from nri_plugin.setup.checks.kubelet import driver_in_use
+from nri_plugin.setup.checks.runtime import unreachable
 from nri_plugin.setup.facts import NodeFacts
+from nri_plugin.setup.first_config import unknown_options
 
 
 def config(node: NodeFacts) -> Finding:
@@ -21,7 +24,12 @@ def config(node: NodeFacts) -> Finding:
         return fail(str(error), fix)
     origin = "to be written from kubelet's settings" if node.needs_config else node.config_path
     count = len(rules.machine.online - rules.reserved)
-    return ok(f"{origin}: {count} of {len(rules.machine.online)} CPUs are not reserved")
+    detail = f"{origin}: {count} of {len(rules.machine.online)} CPUs are not reserved"
+    if node.needs_config and node.kubelet and (unknown := unknown_options(node.kubelet)):
+        return warn(
+            f"{detail}; left out, since nri-cpuset has no such option: {', '.join(unknown)}"
+        )
+    return ok(detail)
 
 
 def cgroup(node: NodeFacts) -> Finding:
@@ -35,6 +43,23 @@ def cgroup(node: NodeFacts) -> Finding:
             "cgroup_disable=cpuset, and reboot.",
         )
     return ok("v2, with the cpuset controller")
+
+
+def systemd(node: NodeFacts) -> Finding:
+    """Check that the daemon can set unit properties, by the system bus or without one."""
+    if not node.host.has("/run/systemd/system"):
+        return ok("not running here, so cgroup files are written directly")
+    if driver_in_use(node) == "cgroupfs":
+        return ok("not needed under the cgroupfs driver")
+    problems = []
+    for name in ("/run/dbus/system_bus_socket", "/run/systemd/private"):
+        if not (problem := unreachable(node.host.ours(name))):
+            return ok(f"answers on {name}")
+        problems.append(problem)
+    return fail(
+        f"systemd would undo our cpusets, since we cannot tell it of them: {'; '.join(problems)}",
+        "Start the system bus (dbus.socket), or make /run/systemd visible below hostRoot.",
+    )
 
 
 def partitions(node: NodeFacts) -> Finding:

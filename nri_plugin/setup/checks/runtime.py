@@ -26,18 +26,24 @@ def _unit(node: NodeFacts) -> str:
     return node.kubelet_service.unit if node.rancher_dir else UNIT
 
 
-def edit_containerd(node: NodeFacts, change: str) -> str:
-    file = node.containerd.file
-    if node.rancher_dir:
+def edit_containerd(node: NodeFacts, change: str, *plugins: str) -> str:
+    """Say how to make a change, in the file that has the last word on `plugins`."""
+    main = next(iter(node.containerd.files))
+    file = (node.containerd.sources(*plugins) or [main])[-1]
+    if node.rancher_dir and file == main:
         file = f"the template from which {file} is generated"
     return f"In {file}, {change}\nThen:\n    systemctl restart {_unit(node)}"
+
+
+def _running_version(node: NodeFacts) -> Version | None:
+    return version_in(str(node.status.get("runtime") or "")) or node.containerd_version
 
 
 def version(node: NodeFacts) -> Finding:
     reported = str(node.status.get("runtime") or "")
     if "cri-o" in reported.lower():
         return warn(f"{reported}: only containerd is tested")
-    found = version_in(reported) or node.containerd_version
+    found = _running_version(node)
     if found is None:
         return warn("cannot tell containerd's version", "NRI needs containerd 1.7 or later.")
     name = f"containerd {_dotted(found)}"
@@ -54,29 +60,35 @@ def version(node: NodeFacts) -> Finding:
 
 def nri(node: NodeFacts) -> Finding:
     path = node.paths.nri_socket
-    problem = "" if node.status.get("connected") else _unreachable(path)
+    problem = "" if node.status.get("connected") else unreachable(path)
     try:
         containerd = node.containerd
     except UserError as error:
         if not problem:
             raise
         return fail(problem, f"Correct this first: {error}")
-    heading = f'set:\n    [plugins."{NRI_PLUGIN}"]\n      '
-    if NRI_PLUGIN in containerd.settings.get("disabled_plugins", ()):
-        change = f'take "{NRI_PLUGIN}" out of disabled_plugins.'
-    elif containerd.nri.get("disable", (node.containerd_version or (2,)) < (2,)):
-        change = f"{heading}disable = false"
+    plugin = containerd.nri_plugin
+    heading = f'set:\n    [plugins."{plugin}"]\n      '
+    if containerd.has_short_names and not containerd.settings:
+        heading = f'set:\n    version = 2\n    [plugins."{NRI_PLUGIN}"]\n      '
+    elif containerd.has_short_names:
+        heading = (
+            "which has no `version = 2` and so uses short names, set:\n    [plugins.nri]\n      "
+        )
+    if plugin in containerd.settings.get("disabled_plugins", ()):
+        fix = edit_containerd(node, f'take "{plugin}" out of disabled_plugins.')
+    elif containerd.nri.get("disable", containerd.before_2):
+        fix = edit_containerd(node, f"{heading}disable = false", plugin)
     elif containerd.nri.get("disable_connections"):
-        change = f"{heading}disable_connections = false"
+        fix = edit_containerd(node, f"{heading}disable_connections = false", plugin)
     else:
-        change = ""
+        fix = ""
 
-    if change and problem:
-        return fail("NRI is turned off in containerd", edit_containerd(node, change))
-    if change:
+    if fix and problem:
+        return fail("NRI is turned off in containerd", fix)
+    if fix:
         return warn(
-            "NRI answers, but containerd's config will turn it off at the next restart",
-            edit_containerd(node, change),
+            "NRI answers, but containerd's config will turn it off at the next restart", fix
         )
     if not problem:
         return ok(f"the runtime listens on {path}")
@@ -90,8 +102,35 @@ def nri(node: NodeFacts) -> Finding:
     return fail(problem, fix)
 
 
-def _unreachable(path: Path) -> str:
-    """Say why the socket does not answer. This hangs up at once, so as to hold up no plugin."""
+def fail_closed(node: NodeFacts) -> Finding:
+    """Check that containerd really refuses containers in our absence, if it is told to."""
+    containerd = node.containerd
+    plugins = {containerd.nri_plugin, NRI_PLUGIN}
+    validator: dict[str, object] = {}
+    for plugin in plugins:
+        validator |= table(containerd.settings, "plugins", plugin, "default_validator")
+    if not (validator.get("enable") or validator.get("required_plugins")):
+        return ok("not asked for: while the daemon is away, containers start and are pinned late")
+    found = _running_version(node)
+    if found is None:
+        return warn("default_validator needs containerd 2.2, and this one's version is unknown")
+    if found < (2, 2):
+        return fail(
+            f"containerd {_dotted(found)} ignores default_validator, so containers start while "
+            "the daemon is away",
+            "Upgrade to containerd 2.2 or later. Or:\n"
+            + edit_containerd(node, "remove default_validator.", *plugins),
+        )
+    if not validator.get("enable"):
+        return fail(
+            "default_validator lists required plugins, but is not enabled",
+            edit_containerd(node, "under default_validator, set:\n    enable = true", *plugins),
+        )
+    return ok("containerd's default_validator is on")
+
+
+def unreachable(path: Path) -> str:
+    """Say why the socket does not answer. This hangs up at once, so as to hold up no client."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(2)
         try:
