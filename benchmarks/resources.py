@@ -40,7 +40,7 @@ def _beside_kubelet(options: Options, containers: int) -> Iterator[Rig]:
     """As on a real node, where kubelet's socket makes the daemon load gRPC."""
     import grpc
 
-    from nri_plugin.kube.podresources_client import grpc_address
+    from nri_plugin.kube.grpc_socket import grpc_address
     from nri_plugin.simulation.kubelet import StandInKubelet
 
     with (

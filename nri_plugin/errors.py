@@ -1,4 +1,4 @@
-"""The failure that is the user's to fix."""
+"""Failures: those that are the user's to fix, and those that last."""
 
 from __future__ import annotations
 
@@ -24,3 +24,23 @@ def _suggestion(word: str, choices: tuple[str, ...]) -> str:
     if nearest:
         return f"; did you mean {by_folded[nearest[0]]!r}?"
     return f"; choose from {', '.join(by_folded.values())}"
+
+
+class Trouble:
+    """Remembers a problem that lasts, so that it is logged when it begins and when it ends."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def __bool__(self) -> bool:
+        return bool(self._text)
+
+    def begins(self, text: str) -> bool:
+        """Note the problem, and return whether it is a new one."""
+        is_new, self._text = text != self._text, text
+        return is_new
+
+    def ends(self) -> bool:
+        """Note a success, and return whether there was a problem until now."""
+        had_one, self._text = bool(self._text), ""
+        return had_one

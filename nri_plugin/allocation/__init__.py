@@ -1,1 +1,1 @@
-"""Who holds what: lifecycle, resizes and recovery. Events in, decisions out. Pure."""
+"""The books of who holds what, and the steps that change them. All I/O goes through `Probe`."""

@@ -205,10 +205,11 @@ def read_running_options(
     return pod_options, tuple(yielded)
 
 
-def near_names(annotations: Mapping[str, str]) -> list[str]:
-    """List what any container of the pod wants to be near, for looking up in advance."""
+def near_names(annotations: Mapping[str, str], container: str | None = None) -> list[str]:
+    """List what one container, or else any, wants to be near, for looking up in advance."""
     found = _indexed(annotations)
-    return list(islice((name for key in found.near_keys for name in _items(found[key])), MAX_NEAR))
+    keys = found.near_keys if container is None else found.keys_for("near", container)[:1]
+    return list(islice((name for key in keys for name in _items(found[key])), MAX_NEAR))
 
 
 def is_ours(key: str) -> bool:

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from copy import copy
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from nri_plugin.allocation.cgroup_paths import root_of
-from nri_plugin.allocation.events import Event, Kind
+from nri_plugin.allocation.cgroup_paths import USUAL_ROOTS, root_of
+from nri_plugin.allocation.events import ContainerRef, Event, Kind
+from nri_plugin.allocation.probe import Probe
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant, Pending, Pod
-from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Qos
+from nri_plugin.allocation.state import (
+    NO_GRANT,
+    Claim,
+    Container,
+    Grant,
+    Obstacle,
+    Pending,
+    Pod,
+    SpecState,
+)
+from nri_plugin.allocation.workload import PodSpec, Qos
 from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
@@ -19,29 +31,33 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 _ENDED_KEPT = 512
 
 
-class Probe(Protocol):
-    """What the books cannot know by themselves, asked for only when it matters."""
+class Overwrite(NamedTuple):
+    """The runtime or kubelet has written over what we had set on a cgroup."""
 
-    def now(self) -> float: ...
+    cgroup: str
+    only_quota: bool = False
 
-    def has_exited(self, container: ContainerSpec) -> bool:
-        """True only on evidence: the runtime's word on an exit can come late."""
 
-    def cpuset_of(self, container: ContainerSpec) -> CpuSet | None:
-        """What its cgroup says, if that can be read."""
+@dataclass(slots=True)
+class Changes:
+    """What the open step has changed so far. `outcome.conclude` freezes it."""
 
-    def quota_of(self, container: ContainerSpec) -> int:
-        """The limit on its cgroup, or 0."""
-
-    def pinned_masks(self, container: ContainerSpec) -> tuple[CpuSet, ...]: ...
+    pods: dict[str, None] = field(default_factory=dict)
+    containers: dict[Container, None] = field(default_factory=dict)
+    """Those whose conditions may have changed."""
+    ended: list[PodSpec] = field(default_factory=list)
+    overwrites: list[Overwrite] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
 
 
 class Books:
+    """Who holds what on this node. They can be changed only between `begin_step` and `end_step`."""
+
     def __init__(self, rules: Rules, probe: Probe, placer: Placer | None = None) -> None:
         self.probe = probe
         self.pods: dict[str, Pod] = {}
         self.containers: dict[str, Container] = {}
-        self.roots: set[str] = set()
+        self.roots: frozenset[str] = frozenset()
         """The cgroups above all pods. A node has one."""
 
         # Kept by `assign` alone, so that no request walks the containers.
@@ -53,21 +69,28 @@ class Books:
         self.used: dict[int, Resources] = {}
         self.memory_groups: Counter[NodeSet] = Counter()
 
-        self.waiting: dict[str, Container] = {}
-        """Running on another number of CPUs than they ask for, longest first."""
-        self.stale: dict[str, Container] = {}
-        """Their cpuset in the runtime's spec is out of date, and rides on the next reply."""
-
+        self.waiting: dict[Container, Obstacle] = {}
+        """Those that run on another number of CPUs than they ask for, longest first."""
+        self.outdated: dict[Container, None] = {}
+        """Those whose `spec_state` is OUTDATED."""
         self.ended: dict[str, None] = {}
         """The latest ids to have stopped, so that a late event does not bring one back."""
 
-        # The outcome of the latest events, for the daemon to take.
-        self.touched: dict[str, Pod] = {}
-        self.unsaved: set[str] = set()
-        """Those of the touched pods that a restart could not tell from the runtime's word."""
-        self.events: list[Event] = []
-
+        self._changes: Changes | None = None
         self.set_rules(rules, placer)
+
+    def begin_step(self) -> None:
+        assert self._changes is None, "a step is open already"
+        self._changes = Changes()
+
+    def end_step(self) -> Changes:
+        changes, self._changes = self.changes, None
+        return changes
+
+    @property
+    def changes(self) -> Changes:
+        assert self._changes, "the books can be changed only in a step"
+        return self._changes
 
     def set_rules(self, rules: Rules, placer: Placer | None = None) -> None:
         self.rules = rules
@@ -76,6 +99,8 @@ class Books:
         self.shareable = rules.machine.online - rules.isolated
         if CpuOption.STRICT_RESERVATION in rules.policy.options:
             self.shareable -= rules.reserved
+        nodes = rules.machine.numa.values()
+        self._page_sizes = {size for n in nodes for size, pages in n.hugepages.items() if pages}
 
     @property
     def pool(self) -> CpuSet:
@@ -89,43 +114,97 @@ class Books:
 
     @property
     def free(self) -> CpuSet:
-        """What an exclusive container could get, held CPUs included."""
+        """The CPUs that an exclusive container could get, held ones included."""
         return self.grantable - self.taken
 
+    def find_roots(self, known: frozenset[str] = frozenset()) -> None:
+        """Look for the cgroup above all pods, if no pod has shown it. kubelet may start later."""
+        if not self.roots:
+            self.roots = frozenset(filter(self.probe.exists, {*known, *USUAL_ROOTS}))
+
     def pod_for(self, spec: PodSpec) -> Pod:
+        """Return the pod of this sandbox, which is entered if it is new."""
         pod = self.pods.get(spec.uid)
         if pod is None:
             pod = self.pods[spec.uid] = Pod(spec)
-            if spec.cgroup:
-                self.roots.add(root_of(spec.qos, spec.cgroup))
-            self.touch(pod, save=False)  # Without claims it has nothing to store.
+            if spec.cgroup and (root := root_of(spec.qos, spec.cgroup)) not in self.roots:
+                self.roots |= {root}
+            self.touch(pod)
         pod.spec, pod.maybe_stopped = spec, False
+        if self._page_sizes and spec.qos is Qos.GUARANTEED and spec.cgroup:
+            spec.hugepages = self.probe.hugepages_of(spec, self._page_sizes)
         return pod
+
+    def remove_pod(self, pod: Pod) -> None:
+        self.touch(pod)
+        self.changes.ended.append(pod.spec)
+        del self.pods[pod.spec.uid]
+
+    def enter(self, container: Container) -> None:
+        pod, spec = container.pod, container.spec
+        pod.containers[spec.name] = self.containers[spec.id] = container
+        pod.refused.pop(spec.name, None)
+        self.review(container)
+
+    def remove(self, container: Container) -> None:
+        pod, spec = container.pod, container.spec
+        del pod.containers[spec.name], self.containers[spec.id]
+        pod.refused.pop(spec.name, None)
+        self.remember_end(spec.id)
+        for index in (self.waiting, self.outdated, self.changes.containers):
+            index.pop(container, None)
 
     def remember_end(self, runtime_id: str) -> None:
         self.ended[runtime_id] = None
         if len(self.ended) > 2 * _ENDED_KEPT:
             self.ended = dict.fromkeys(list(self.ended)[-_ENDED_KEPT:])
 
-    def touch(self, pod: Pod, *, save: bool = True) -> None:
+    def touch(self, pod: Pod) -> None:
+        """Have the pod stored and enforced again at the end of the step."""
         # Other pods have nothing to store and no cgroup settings of their own.
         if pod.spec.qos is Qos.GUARANTEED:
-            self.touched[pod.spec.uid] = pod
-            if save:
-                self.unsaved.add(pod.spec.uid)
+            self.changes.pods[pod.spec.uid] = None
+
+    def review(self, container: Container) -> None:
+        """Have the container's new conditions reported at the end of the step."""
+        self.changes.containers[container] = None
+
+    def note_overwrite(self, pod: Pod, overwrite: Overwrite) -> None:
+        self.changes.overwrites.append(overwrite)
+        self.touch(pod)
+
+    def set_waiting(self, container: Container, obstacle: Obstacle | None) -> None:
+        """Say what keeps the container from its size, or with None that it has its size."""
+        if obstacle:
+            self.waiting[container] = obstacle
+        else:
+            self.waiting.pop(container, None)
+        self.review(container)
+
+    def outdate_spec(self, container: Container) -> None:
+        """Have the container's cpuset set on its cgroup now, and in its spec by the next reply."""
+        self.set_spec_state(container, SpecState.OUTDATED)
+
+    def set_spec_state(self, container: Container, state: SpecState) -> None:
+        container.spec_state = state
+        if state is SpecState.OUTDATED:
+            self.outdated[container] = None
+        else:
+            self.outdated.pop(container, None)
+        self.touch(container.pod)
 
     def report(
         self,
         kind: Kind,
         reason: str,
-        subject: str,
+        subject: ContainerRef | str,
         message: str = "",
         cpus: CpuSet = EMPTY,
         why: tuple[str, ...] = (),
         repeats: int = 0,
     ) -> None:
-        now = self.probe.now()
-        self.events.append(Event(now, kind, reason, subject, message, cpus, why, repeats))
+        event = Event(self.probe.now(), kind, reason, subject, message, cpus, why, repeats)
+        self.changes.events.append(event)
 
     def assign(
         self,
@@ -135,33 +214,36 @@ class Books:
         grant: Grant,
         pending: Pending | None = None,
     ) -> None:
-        """The one way in which a claim's CPUs, memory or container change."""
-        was_resized = claim.grant.cpus.mask & self.resized.mask
+        """Set a claim's container, CPUs and memory, and keep the totals. Nothing else does."""
+        self.touch(pod)
+        had_cpus = pod.cpus
         if claim.container:
             self.taken -= claim.cpus
             self.resized &= self.taken
+            pod.cpus &= self.taken
         elif self.holds.pop(claim, None):
             self.held -= claim.grant.cpus
         self._charge(booked(claim), -1)
         claim.container, claim.grant, claim.pending = container, grant, pending
         self._charge(booked(claim), +1)
-        if claim.keep.mask:
+        if claim.keep:
             claim.keep &= grant.cpus
+        pod.claims[claim.name] = claim
         if container:
             cpus = claim.cpus
             self.taken |= cpus
-            if was_resized or (pending and pending.grant.cpus != grant.cpus):
+            pod.cpus |= cpus
+            claim.resized |= pending is not None and pending.grant.cpus != grant.cpus
+            if claim.resized:
                 self.resized |= cpus
             claim.broken = False
-            if cpus.mask & self.held.mask:
+            if cpus & self.held:
                 self.take_from_holds(cpus)
+            if len(pod.claims) > 1:
+                _override_sharers(pod, pod.claims.values() if cpus - had_cpus else [claim])
         elif grant.cpus:
             self.holds[claim] = pod
             self.held |= grant.cpus
-        pod.claims[claim.name] = claim
-        self.touch(pod, save=not (pending and _shows_in_spec(claim)))
-        if len(pod.claims) > 1:
-            _confine_sharers(pod)
 
     def drop(self, pod: Pod, claim: Claim) -> None:
         self.assign(pod, claim, None, NO_GRANT)
@@ -180,42 +262,35 @@ class Books:
     def _charge(self, grant: Grant, sign: int) -> None:
         if grant.booking:
             self.used = adjusted(self.used, grant.booking, sign)
-        if grant.mems.mask:
+        if grant.mems:
             self.memory_groups[grant.mems] += sign
             if not self.memory_groups[grant.mems]:
                 del self.memory_groups[grant.mems]
 
     def trial(self) -> Books:
-        """Books with the same room and no pods, in which to try requests out."""
+        """Return books with the same room and no pods, in which to try requests out."""
         trial = Books(self.rules, self.probe, self.placer)
         trial.taken, trial.resized, trial.used = self.taken, self.resized, self.used
         trial.held, trial.memory_groups = self.held, self.memory_groups.copy()
         trial.holds = {copy(hold): Pod(pod.spec) for hold, pod in self.holds.items()}
         return trial
 
-    def keep_only_totals(self) -> None:
-        """For a trial: what its pods took stays taken."""
-        for listing in (self.pods, self.containers, self.touched, self.unsaved, self.events):
-            listing.clear()
+    def emptied(self) -> Books:
+        """Return books without pods, for a Synchronize to fill."""
+        books = Books(self.rules, self.probe, self.placer)
+        books.ended = self.ended
+        return books
 
 
-def _confine_sharers(pod: Pod) -> None:
-    """Their pod's cgroup allows their neighbours' exclusive CPUs, so it cannot keep them off."""
-    if exclusive := pod.cpus:
-        for claim in pod.claims.values():
-            container = claim.container
-            if container and not container.confined and claim.shares and exclusive - claim.cpus:
-                container.confined = True
-
-
-def _shows_in_spec(claim: Claim) -> bool:
-    """Whether the cpuset in the runtime's spec will tell all about this pending resize."""
-    confined = claim.container and claim.container.confined
-    return not (confined or claim.shares or claim.target.booking)
+def _override_sharers(pod: Pod, claims: Iterable[Claim]) -> None:
+    """Take over the cpusets of shared containers whose pod's cgroup allows exclusive CPUs."""
+    for claim in claims:
+        if claim.container and claim.shares and pod.cpus - claim.cpus:
+            claim.container.override_spec()
 
 
 def booked(claim: Claim) -> Grant:
-    """The grant whose memory counts: during a resize, the larger."""
+    """Return the grant whose memory counts, which during a resize is the larger."""
     if claim.pending is None or not claim.pending.grant.booking:
         return claim.grant
     return max(claim.target, claim.grant, key=lambda g: sum(r.memory for r in g.booking.values()))

@@ -17,7 +17,7 @@ _CLASSES = {"kubepods": Qos.GUARANTEED, "burstable": Qos.BURSTABLE, "besteffort"
 
 
 def pod_cgroup(cgroup_parent: str) -> tuple[Qos, str]:
-    """A pod's class, which the runtime tells us in no other way, and its cgroup."""
+    """Return a pod's QoS class, which the runtime tells in no other way, and its cgroup."""
     parts = _components(cgroup_parent)
     if parts and parts[-1].endswith(".slice"):
         words = parts[-1].removesuffix(".slice").split("-")
@@ -34,7 +34,7 @@ def pod_cgroup(cgroup_parent: str) -> tuple[Qos, str]:
 
 
 def container_cgroup(pod: str, cgroups_path: str, container_id: str) -> str:
-    """Always directly below the pod's cgroup. Empty if that is unknown."""
+    """Return a container's cgroup, directly below its pod's, or nothing if that is unknown."""
     if pod.endswith(".slice"):
         fields = cgroups_path.split(":")
         prefix, name = fields[1:] if len(fields) == 3 else ("cri-containerd", container_id)
@@ -45,7 +45,7 @@ def container_cgroup(pod: str, cgroups_path: str, container_id: str) -> str:
 
 
 def ids_in(cgroup: str) -> list[str]:
-    """The ids that a cgroup could be named after. Runtimes add prefixes, such as `crio-conmon-`."""
+    """List the ids that a cgroup could be named after, behind a prefix such as `crio-conmon-`."""
     name = cgroup.rpartition("/")[2].removesuffix(".scope")
     return [name, *(name[separator.end() :] for separator in _SEPARATOR.finditer(name))]
 
@@ -54,13 +54,18 @@ def parent(cgroup: str) -> str:
     return cgroup.rpartition("/")[0]
 
 
+def lineage(cgroup: str) -> list[str]:
+    """List a cgroup's ancestors from the top down, and then the cgroup itself."""
+    return [*lineage(parent(cgroup)), cgroup] if cgroup else []
+
+
 def root_of(qos: Qos, pod: str) -> str:
-    """The cgroup above all pods."""
+    """Return the cgroup above all pods, given one pod's."""
     return parent(pod) if qos is Qos.GUARANTEED else parent(parent(pod))
 
 
 def qos_cgroups(root: str) -> tuple[str, str]:
-    """The Burstable and the BestEffort cgroup."""
+    """Return the Burstable and the BestEffort cgroup."""
     name = root.rpartition("/")[2]
     if name.endswith(".slice"):
         stem = f"{root}/{name.removesuffix('.slice')}"

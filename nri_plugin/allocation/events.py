@@ -30,7 +30,7 @@ class Kind(StrEnum):
 
 
 class Cause(StrEnum):
-    """Why, where a refusal's own reason does not say."""
+    """The reason of an event that is not a refusal."""
 
     CREATED = "Created"
     RESTARTED = "Restarted"
@@ -51,13 +51,25 @@ class Cause(StrEnum):
     PARTITION = "Partition"
 
 
+class ContainerRef(NamedTuple):
+    """Names a container, which need not exist yet. Every part is untrusted text."""
+
+    uid: str
+    namespace: str
+    pod: str
+    container: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}"
+
+
 class Event(NamedTuple):
     time: float
     kind: Kind
     reason: str
     """A `Cause`, or a refusal's `Reason`: few enough to be a metric label."""
-    subject: str
-    """`namespace/pod/container`, or a cgroup. Untrusted text."""
+    subject: ContainerRef | str
+    """A container, or the path of a cgroup."""
     message: str = ""
     cpus: CpuSet = EMPTY
     """What the container runs on afterwards; for a release, what it gave up."""

@@ -5,73 +5,60 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nri_plugin.allocation.annotations import Exclusive, read_pod_options
-from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.books import Books, Overwrite
+from nri_plugin.allocation.eligibility import inherits_pod_total, wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.offers import (
-    Offer,
-    accept,
-    admit_without_hints,
-    inherits_pod_total,
-    note_refusal,
-    offer,
-    wanted_cpus,
-)
-from nri_plugin.allocation.reconcile import catch_up, mark_short
+from nri_plugin.allocation.offers import Offer, accept, note_refusal, offer, use_hints
+from nri_plugin.allocation.reconcile import catch_up, reconcile_size
 from nri_plugin.allocation.resize import settle
 from nri_plugin.allocation.settings import Setting, write_spec
-from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Pod
-from nri_plugin.allocation.workload import (
-    NO_HINTS,
-    ContainerSpec,
-    DeviceHints,
-    Phase,
-    PodSpec,
-    Qos,
-    Seen,
-)
+from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Obstacle, Pod, SpecState
+from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, Phase, PodSpec, Qos
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY
 
 
-def create(
-    books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHints = NO_HINTS
-) -> Setting:
+def run_sandbox(books: Books, spec: PodSpec) -> None:
+    books.probe.record_cgroups(books.pod_for(spec))
+
+
+def create(books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHints) -> Setting:
     """Return what goes into the new container's spec, or raise a Refusal."""
     pod = books.pod_for(pod_spec)
     if pod.containers:
         retire_predecessors(books, pod, spec)
     try:
-        pod_options = read_pod_options(pod_spec.annotations, spec.name, books.rules)
-        container = Container(pod, spec, pod_options, localities=hints.localities)
+        annotations, namespace = pod_spec.annotations, pod_spec.namespace
+        options = read_pod_options(annotations, spec.name, books.rules, namespace=namespace)
+        container = Container(pod, spec, options)
         if pod_spec.qos is Qos.GUARANTEED:
-            _admit(books, container, hints.unknown)
+            _admit(books, container, hints)
         else:
             wanted_cpus(container, spec.size)
     except Refusal as refusal:
         note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
         raise
-    pod.refused.pop(spec.name, None)
-    pod.containers[spec.name] = books.containers[spec.id] = container
+    books.enter(container)
     if container.grant is NO_GRANT and not spec.cpus:
         return Setting()
     return write_spec(books, container)
 
 
 def retire_predecessors(books: Books, pod: Pod, spec: ContainerSpec) -> None:
-    """Stop its namesake, and any neighbour that has exited: those stops may be on their way."""
+    """Stop a new container's namesake, and neighbours that have exited: those stops can be late."""
     for other in list(pod.containers.values()):
-        if other.spec.name == spec.name or (other.claim and books.probe.has_exited(other.spec)):
+        if other.spec.name == spec.name or (other.claim and books.probe.has_exited(other)):
             _release(books, other)
 
 
 def finished_inits(pod: Pod, spec: ContainerSpec) -> list[Claim]:
-    """A pod that moves on to a container it has not run before has finished with its holds."""
+    """Return the holds that end when the pod moves on to a container it has not run before."""
     if not spec.size.millicpus or spec.name in pod.claims:
         return []
     return [claim for claim in pod.claims.values() if not claim.container]
 
 
-def _admit(books: Books, container: Container, unknown: str) -> None:
+def _admit(books: Books, container: Container, hints: DeviceHints) -> None:
     pod, spec = container.pod, container.spec
     hold = pod.claims.get(spec.name)
     ending = finished_inits(pod, spec) if pod.claims else []
@@ -82,17 +69,16 @@ def _admit(books: Books, container: Container, unknown: str) -> None:
     shortfall = None
     try:
         count = wanted_cpus(container, spec.size)
-        if unknown and count:
-            admit_without_hints(books, container, unknown)
+        use_hints(books, container, hints if count else hints._replace(unknown=""))
         if hold:
             made = _offer_to_successor(books, container, hold, count)
         else:
             made = offer(books, container, spec.size, count, ending=ending)
     except Refusal as refusal:
         # kubelet recreates a crashed container at a size that we refused. It ran before, so let it.
-        if not (hold and _can_return_to(books, container, hold)):
+        if hints.refusal or not (hold and _can_return_to(books, container, hold)):
             raise
-        made, shortfall = Offer(hold.grant, hold.why), refusal
+        made, shortfall = Offer(hold.grant, hold.why), Obstacle.of(refusal)
     for finished in ending:
         books.drop(pod, finished)
     if hold and not hold.keep <= made.grant.cpus:
@@ -100,12 +86,9 @@ def _admit(books: Books, container: Container, unknown: str) -> None:
     accept(books, container, made)
     if made.grant.cpus:
         cause = Cause.RESTARTED if hold else Cause.CREATED
-        books.report(Kind.ALLOCATED, cause, container.subject, "", made.grant.active, made.why)
+        books.report(Kind.ALLOCATED, cause, container.ref, "", made.grant.active, made.why)
     if shortfall and len(made.grant.cpus) * 1000 != spec.size.millicpus:
-        mark_short(books, container, shortfall)
-    elif claim.pod_level and spec.size.whole_cpus:
-        container.problem = "runs shared: with pod-level resources, a neighbour has the pod's CPUs"
-        books.report(Kind.DEGRADED, Cause.POD_LEVEL, container.subject, container.problem)
+        books.set_waiting(container, shortfall)
 
 
 def _offer_to_successor(books: Books, container: Container, hold: Claim, count: int) -> Offer:
@@ -132,33 +115,41 @@ def _can_return_to(books: Books, container: Container, hold: Claim) -> bool:
     return _is_whole(books, hold) and (bool(hold.grant.cpus) or may_share)
 
 
-def advance(books: Books, container: Container, phase: Phase) -> None:
-    """It is about to start, or has started."""
-    if container.spec.phase is not Phase.RUNNING:
-        container.spec.phase = phase
-    if container.resend and phase is Phase.RUNNING:
-        books.stale[container.spec.id] = container
+def start(books: Books, container: Container) -> None:
+    """Note that the runtime has made the container's cgroup from its spec, and will start it."""
+    if container.spec.phase is Phase.CREATED:
+        container.spec.phase = Phase.STARTING
+    books.probe.record_cgroups(container.pod)
+    books.note_overwrite(container.pod, Overwrite(container.spec.cgroup))
+
+
+def started(books: Books, container: Container) -> None:
+    if container.spec.phase is Phase.CREATED:
+        books.touch(container.pod)  # We missed its start, and so its cgroup.
+    container.spec.phase = Phase.RUNNING
+    if container.spec_state is SpecState.SENT_EARLY:
+        books.outdate_spec(container)
 
 
 def stop(books: Books, container_id: str) -> None:
     container = books.containers.get(container_id)
     if container is None:
         return
-    later = _moved_on_to(container)
+    later = _moved_on_to(books, container)
     _release(books, container)
     if container.claim and later:
         books.drop(container.pod, container.claim)
-        for successor in later:
-            if successor.claim and successor.claim.pod_level:
-                successor.claim.pod_level = False
-                books.waiting[successor.spec.id] = successor
+        for other in later:
+            if other.claim and other.claim.pod_level:
+                other.claim.pod_level = False
+                reconcile_size(books, other, Cause.ROOM, take_held=False)
     catch_up(books)
 
 
-def _moved_on_to(container: Container) -> Sequence[Container]:
-    """The containers that show it to have been an init container, whose exit we did not see."""
+def _moved_on_to(books: Books, container: Container) -> Sequence[Container]:
+    """Return the containers that show this one to have been an init container."""
     live = list(container.pod.containers.values())
-    unseen = container.spec.seen is not Seen.POPULATED
+    unseen = not books.probe.has_seen_running(container)
     return [
         other
         for other in live[live.index(container) + 1 :]
@@ -168,22 +159,17 @@ def _moved_on_to(container: Container) -> Sequence[Container]:
 
 
 def _release(books: Books, container: Container) -> None:
-    pod, spec, claim = container.pod, container.spec, container.claim
-    if claim:
+    if claim := container.claim:
         settle(books, container)
         claim.notice = None
-        books.assign(pod, claim, None, claim.grant)
+        books.assign(container.pod, claim, None, claim.grant)
         if claim.grant.cpus:
-            books.report(Kind.RELEASED, Cause.STOPPED, container.subject, "", claim.grant.cpus)
-    del pod.containers[spec.name], books.containers[spec.id]
-    pod.refused.pop(spec.name, None)
-    books.remember_end(spec.id)
-    books.waiting.pop(spec.id, None)
-    books.stale.pop(spec.id, None)
+            books.report(Kind.RELEASED, Cause.STOPPED, container.ref, "", claim.grant.cpus)
+    books.remove(container)
 
 
 def stop_sandbox(books: Books, uid: str, sandbox: str) -> None:
-    """A pod can outlive a sandbox, so an earlier one takes only its own containers with it."""
+    """End a sandbox's containers, and its pod unless that has a newer sandbox."""
     pod = books.pods.get(uid)
     if pod is None:
         return
@@ -197,6 +183,5 @@ def stop_sandbox(books: Books, uid: str, sandbox: str) -> None:
             books.drop(pod, claim)
         if pod.hugepages:
             books.book_hugepages(pod, {})
-        books.touch(pod)
-        del books.pods[uid]
+        books.remove_pod(pod)
     catch_up(books)

@@ -20,7 +20,7 @@ _LONGEST_SILENCE_S = 300.0
 def keep_after_notice(
     books: Books, container: Container, size: Size, count: int, keep: CpuSet
 ) -> CpuSet:
-    """What a change to `count` CPUs has to keep. Raises a Refusal while its notice runs."""
+    """Return the CPUs that a change to `count` has to keep. Raises a Refusal during its notice."""
     claim, delay = container.claim, container.pod_options.notice_s
     if not (delay and claim and count < len(claim.grant.cpus)):
         return keep
@@ -35,7 +35,7 @@ def keep_after_notice(
         gap = now - notice.asked if notice and standing else 0
         notice = Notice(coming, now + delay, now, min(max(SILENCE_S, 2 * gap), _LONGEST_SILENCE_S))
         message = f"{active} will become {coming.active or 'the shared pool'}"
-        books.report(Kind.NOTICE_GIVEN, Cause.RESIZED, container.subject, message, active)
+        books.report(Kind.NOTICE_GIVEN, Cause.RESIZED, container.ref, message, active)
     claim.notice = notice
     books.touch(container.pod)
     if now < notice.deadline:
@@ -54,6 +54,4 @@ def withdraw_notice(books: Books, container: Container) -> None:
     if claim and (notice := claim.live_notice):
         claim.notice = notice._replace(withdrawn=True)
         books.touch(container.pod)
-        books.report(
-            Kind.NOTICE_WITHDRAWN, Cause.REVERTED, container.subject, "", claim.grant.active
-        )
+        books.report(Kind.NOTICE_WITHDRAWN, Cause.REVERTED, container.ref, "", claim.grant.active)

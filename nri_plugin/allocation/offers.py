@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books, adjusted, booked
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.state import (
@@ -15,59 +14,25 @@ from nri_plugin.allocation.state import (
     Claim,
     Container,
     Grant,
+    Obstacle,
     Pending,
     Pod,
     StandingRefusal,
 )
-from nri_plugin.allocation.workload import Qos, Size
-from nri_plugin.placement.policy import Scope
+from nri_plugin.allocation.workload import DeviceHints, Size
+from nri_plugin.placement.policy import Policy, Scope
 from nri_plugin.placement.request import Owned, Placement, Reason, Refusal, Request, Room
 from nri_plugin.placement.resources import Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 
 class Offer(NamedTuple):
+    """A grant that is not yet in the books, and what comes with it for the pod."""
+
     grant: Grant
     why: tuple[str, ...] = ()
     within: NodeSet = EMPTY
     pod_hugepages: Booking | None = None
-
-
-def wanted_cpus(container: Container, size: Size) -> int:
-    """How many exclusive CPUs this size earns it. Raises if it requires some and earns none."""
-    pod, wish = container.pod.spec, container.pod_options.exclusive
-    if wish is Exclusive.NEVER:
-        return 0
-    if pod.qos is not Qos.GUARANTEED:
-        obstacle = f"its pod is {pod.qos}, not Guaranteed"
-    elif not size.millicpus:
-        return 0  # An ephemeral container, which cannot ask for anything.
-    elif not size.whole_cpus:
-        obstacle = f"it requests {size.millicpus}m, which is not a whole number of CPUs"
-    elif (container.claim and container.claim.pod_level) or _bursts_to_pod_limit(size, pod.total):
-        obstacle = "its CPU limit comes from pod-level resources"
-    else:
-        return size.whole_cpus
-    if wish is Exclusive.REQUIRED:
-        raise Refusal(
-            Reason.NOT_EXCLUSIVE,
-            f"nri-cpuset/exclusive is required, but {obstacle}",
-            "give it a whole number of CPUs, and every container limits equal to its requests",
-        )
-    return 0
-
-
-def _bursts_to_pod_limit(size: Size, total: Size) -> bool:
-    return size.quota == total.quota and size.quota > size.whole_cpus * size.period
-
-
-def inherits_pod_total(container: Container) -> bool:
-    """Whether it and a live neighbour both ask for all the pod has, as pod-level resources do."""
-    pod, millicpus = container.pod, container.spec.size.millicpus
-    return millicpus == pod.spec.total.millicpus and any(
-        other is not container and other.spec.size.millicpus == millicpus and other.grant.cpus
-        for other in pod.containers.values()
-    )
 
 
 def offer(
@@ -81,74 +46,93 @@ def offer(
     ending: Sequence[Claim] = (),
     take_held: bool = True,
 ) -> Offer:
-    """`count` CPUs, growing or shrinking from `start`. The holds in `ending` count as free.
+    """Find `count` CPUs, growing or shrinking from `start`, or raise a Refusal.
 
-    It changes nothing: `accept` does.
+    The holds in `ending` count as free. The books do not change until `accept`.
     """
-    pod, policy = container.pod, container.pod_options.policy
+    policy = container.policy
     if not (count or policy.static_memory):
         return Offer(NO_GRANT)
     own = [container.claim, *ending] if container.claim else ending
-    # Until something of the pod is placed, its nodes and huge pages are still open.
-    first = not start.cpus and all(
-        claim in own or claim.grant == NO_GRANT for claim in pod.claims.values()
-    )
-    request = Request(
-        count, size.memory, container.spec.hugepages, container.localities, start.mems
-    )
-    for_pod = bool(pod.spec.hugepages) and not request.hugepages and (first or not pod.hugepages)
-    if for_pod:
-        request.hugepages = pod.spec.hugepages
-    elif pod.hugepages:
-        request.mems |= NodeSet.of(pod.hugepages)
-    room = _room(books, own, start, pod.hugepages if for_pod else {})
-    owned = Owned(start.order, keep) if start.cpus and count else None
-    if owned and count < len(start.cpus):
-        owned.pinned = books.probe.pinned_masks(container.spec)
-    free = unheld = room.available
-    if books.held.mask:
-        unheld -= books.held - CpuSet.union(claim.grant.cpus for claim in own)
-
-    def among(cpus: CpuSet) -> Placement:
-        room.available = cpus
-        if policy.scope is Scope.POD:
-            request.within = (
-                books.placer.pod_nodes(_pod_request(pod, request, size), room, policy)
-                if first
-                else pod.within
-            )
-        if owned:
-            return books.placer.resize(request, room, policy, owned)
-        return books.placer.place(request, room, policy)
-
-    def place() -> Placement:
-        try:
-            return among(unheld)
-        except Refusal:
-            if unheld == free or not take_held:
-                raise
-        return among(free)
-
+    question = _Question(books, container, size, count, start, own)
+    if start.cpus and count:
+        shrinks = count < len(start.cpus)
+        pinned = books.probe.pinned_masks(container.spec) if shrinks else ()
+        question.owned = Owned(start.order, keep, pinned)
     running = container.spec.id in books.containers
     try:
-        placement = place()
+        placement = question.ask(policy, take_held=take_held)
     except Refusal as refusal:
         needs_more = not running or size.memory > container.spec.size.memory
         if needs_more or refusal.reason is not Reason.NOT_ENOUGH_MEMORY:
             raise
         # It has that memory already, whatever the books say there is room for.
-        request.hugepages, policy, for_pod = {}, replace(policy, static_memory=False), False
-        placement = replace(place(), mems=start.mems, booking=start.booking)
+        question.request.hugepages, question.pages_for_pod = {}, False
+        placement = question.ask(replace(policy, static_memory=False), take_held=take_held)
+        placement.mems, placement.booking = start.mems, start.booking
 
-    if running and (placement.idle.mask or start.idle.mask):
+    cpus, idle, booking, pages = placement.cpus, placement.idle, placement.booking, None
+    if running:
         # The options may have changed under it, and a thread that runs must keep running.
-        placement.idle = (
-            start.idle if placement.cpus == start.cpus else placement.idle - start.active
+        idle = start.idle if cpus == start.cpus else idle - start.active
+    if question.pages_for_pod:
+        booking, pages = _split_hugepages(booking)
+    order = start.with_cpus(cpus).order if start.cpus else (cpus,)
+    grant = Grant(cpus, order if count else (), idle, placement.mems, booking)
+    return Offer(grant, placement.why, question.request.within, pages)
+
+
+class _Question:
+    """One container's request and the room for it, in placement's terms."""
+
+    def __init__(
+        self,
+        books: Books,
+        container: Container,
+        size: Size,
+        count: int,
+        start: Grant,
+        own: Sequence[Claim],
+    ) -> None:
+        pod, spec = container.pod, container.spec
+        self._books, self._pod, self._size, self._own = books, pod, size, own
+        # Until something of the pod is placed, its nodes and huge pages are still open.
+        self._first = not start.cpus and all(
+            claim in own or claim.grant == NO_GRANT for claim in pod.claims.values()
         )
-    booking, pages = _split_hugepages(placement.booking) if for_pod else (placement.booking, None)
-    order = start.with_cpus(placement.cpus).order if start.cpus else (placement.cpus,)
-    grant = Grant(placement.cpus, order if count else (), placement.idle, placement.mems, booking)
-    return Offer(grant, placement.why, request.within, pages)
+        self.request = Request(count, size.memory, spec.hugepages, container.localities, start.mems)
+        self.request.booked = start.booking
+        hidden = bool(pod.spec.hugepages) and not spec.hugepages
+        self.pages_for_pod = hidden and (self._first or not pod.hugepages)
+        """Whether it asks for the whole pod's huge pages, since the runtime hides its share."""
+        if self.pages_for_pod:
+            self.request.hugepages = pod.spec.hugepages
+        elif pod.hugepages:
+            self.request.mems |= NodeSet.of(pod.hugepages)
+        self._room = _room(books, own, start, pod.hugepages if self.pages_for_pod else {})
+        self.owned: Owned | None = None
+
+    def ask(self, policy: Policy, *, take_held: bool) -> Placement:
+        """Place it outside other containers' holds, or failing that, and if it may, in them."""
+        room = self._room
+        held = self._books.held
+        if held and (held := held - CpuSet.union(claim.grant.cpus for claim in self._own)):
+            try:
+                return self._place(replace(room, available=room.available - held), policy)
+            except Refusal:
+                if not take_held:
+                    raise
+        return self._place(room, policy)
+
+    def _place(self, room: Room, policy: Policy) -> Placement:
+        placer, request, pod = self._books.placer, self.request, self._pod
+        if policy.scope is Scope.POD and self._first:
+            request.within = placer.pod_nodes(_pod_request(pod, request, self._size), room, policy)
+        elif policy.scope is Scope.POD:
+            request.within = pod.within
+        if self.owned:
+            return placer.resize(request, room, policy, self.owned)
+        return placer.place(request, room, policy)
 
 
 def accept(books: Books, container: Container, made: Offer, pending: Pending | None = None) -> None:
@@ -163,27 +147,35 @@ def accept(books: Books, container: Container, made: Offer, pending: Pending | N
         books.book_hugepages(pod, made.pod_hugepages)
 
 
-def admit_without_hints(books: Books, container: Container, unknown: str) -> None:
-    policy = container.pod_options.policy.topology
-    if policy.strict:
-        problem = f"{policy} needs to know where its devices are, but {unknown}"
+def use_hints(books: Books, container: Container, hints: DeviceHints) -> None:
+    """Note where the container's devices are. Raises a Refusal if it cannot do without that."""
+    if hints.refusal:
+        raise hints.refusal.with_traceback(None)
+    container.localities = hints.localities or container.localities
+    if not hints.unknown:
+        return
+    if (policy := container.policy.topology).strict:
+        problem = f"{policy} needs to know where its devices are, but {hints.unknown}"
         raise Refusal(Reason.DEVICES_UNKNOWN, problem, "kubelet will try again")
-    message = f"placed without knowing where its devices are: {unknown}"
-    books.report(Kind.HINT_MISSING, Reason.DEVICES_UNKNOWN, container.subject, message)
+    message = f"placed without knowing where its devices are: {hints.unknown}"
+    books.report(Kind.HINT_MISSING, Reason.DEVICES_UNKNOWN, container.ref, message)
 
 
 def note_refusal(
     books: Books, pod: Pod, name: str, size: Size, refusal: Refusal, *, resize: bool
 ) -> None:
-    now, before = books.probe.now(), pod.refused.get(name)
-    refused = pod.refused[name] = StandingRefusal(refusal, size, resize, since=now, last=now)
+    """Remember and report a refused creation or resize."""
+    now, before, ref = books.probe.now(), pod.refused.get(name), pod.ref(name)
+    since, repeats = now, 0
     if before and before.resize == resize:
-        refused.since = before.since
-        if (before.size, before.refusal.reason) == (size, refusal.reason):
-            refused.repeats = before.repeats + 1
+        since = before.since
+        if (before.size, before.obstacle.reason) == (size, refusal.reason):
+            repeats = before.repeats + 1
+    obstacle = Obstacle.of(refusal)
+    pod.refused[name] = StandingRefusal(ref, obstacle, size, resize, since, now, repeats)
     kind = Kind.RESIZE_REFUSED if resize else Kind.REFUSED
     message = str(refusal).removeprefix(f"{refusal.reason}: ")
-    books.report(kind, refusal.reason, pod.subject(name), message, repeats=refused.repeats)
+    books.report(kind, refusal.reason, ref, message, repeats=repeats)
 
 
 def _room(books: Books, own: Sequence[Claim], start: Grant, own_hugepages: Booking) -> Room:
@@ -203,12 +195,15 @@ def _room(books: Books, own: Sequence[Claim], start: Grant, own_hugepages: Booki
         for booking in (own_hugepages, *(grant.booking for grant in grants)):
             room.used = adjusted(room.used, booking, -1)
         groups = books.memory_groups - Counter(grant.mems for grant in grants)
-        room.groups = {node: mems for mems in groups for node in mems}
+        room.groups = {
+            node: NodeSet.union(mems for mems in groups if node in mems)
+            for node in NodeSet.union(groups)
+        }
     return room
 
 
 def _pod_request(pod: Pod, request: Request, size: Size) -> Request:
-    """The runtime's total does not say which containers are exclusive, so all that could be are."""
+    """Return the request of the whole pod. Any container that could be exclusive counts as such."""
     total = pod.spec.total
     cpus = request.cpus + max(0, total.millicpus - size.millicpus) // 1000
     hugepages = pod.spec.hugepages or request.hugepages

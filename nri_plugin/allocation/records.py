@@ -6,9 +6,10 @@ migration; adding one with a default does not.
 
 from __future__ import annotations
 
+from itertools import zip_longest
+
 from msgspec import Struct
 
-from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.state import NO_GRANT, Claim, Grant, Notice, Pod
 from nri_plugin.placement.request import Locality
 from nri_plugin.placement.resources import Booking, Resources
@@ -58,9 +59,13 @@ class ClaimRecord(Struct, omit_defaults=True):
     keep: CpuSet = EMPTY
     why: tuple[str, ...] = ()
     near: tuple[tuple[str, NodeSet], ...] = ()
+    near_details: tuple[tuple[bool, tuple[int, ...]], ...] = ()
+    """`inferred` and `counts` for each of `near`."""
     confined: bool = False
+    """We maintained the cpuset on its cgroup."""
     pod_level: bool = False
     broken: bool = False
+    resized: bool = False
 
     @classmethod
     def of(cls, claim: Claim) -> ClaimRecord:
@@ -70,12 +75,14 @@ class ClaimRecord(Struct, omit_defaults=True):
             why=claim.why,
             pod_level=claim.pod_level,
             broken=claim.broken,
+            resized=claim.resized,
         )
         if container := claim.container:
-            record.container, record.confined = container.spec.id, container.confined
+            record.container, record.confined = container.spec.id, container.overridden
             record.spec_cpus, record.memory = container.spec.cpus, container.spec.size.memory
             if container.localities:
                 record.near = tuple((each.name, each.nodes) for each in container.localities)
+                record.near_details = tuple((e.inferred, e.counts) for e in container.localities)
         if pending := claim.pending:
             record.pending = GrantRecord.of(pending.grant)
             record.pending_millicpus = pending.size.millicpus
@@ -84,9 +91,21 @@ class ClaimRecord(Struct, omit_defaults=True):
             record.notice = NoticeRecord(coming, notice.deadline, notice.patience)
         return record
 
+    def restore(self, name: str) -> Claim:
+        """Return the claim, still without its container and its grant."""
+        return Claim(
+            name,
+            keep=self.keep,
+            why=self.why,
+            pod_level=self.pod_level,
+            broken=self.broken,
+            resized=self.resized,
+        )
+
     @property
     def localities(self) -> tuple[Locality, ...]:
-        return tuple(Locality(name, nodes) for name, nodes in self.near)
+        details = zip_longest(self.near, self.near_details, fillvalue=())
+        return tuple(Locality(*place, *rest) for place, rest in details)
 
 
 class PodRecord(Struct, omit_defaults=True):
@@ -110,16 +129,6 @@ class PodRecord(Struct, omit_defaults=True):
             running = sum(each.spec.size.millicpus for each in pod.containers.values())
             record.quota = spec.quota_for(running)
         return record
-
-
-def take_unsaved(books: Books) -> dict[str, PodRecord | None]:
-    """What brings the store up to date. None is for a pod that it no longer needs."""
-    changes = {
-        uid: PodRecord.of(pod) if (pod := books.pods.get(uid)) and pod.claims else None
-        for uid in books.unsaved
-    }
-    books.unsaved.clear()
-    return changes
 
 
 def _stored(booking: Booking) -> StoredBooking | None:

@@ -14,12 +14,15 @@ A container of a Guaranteed pod has a *claim*, which belongs to its name and out
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from types import MappingProxyType
 from typing import NamedTuple
 
 from nri_plugin.allocation.annotations import PodOptions
+from nri_plugin.allocation.events import ContainerRef
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Size
-from nri_plugin.placement.request import Locality, Refusal
+from nri_plugin.placement.policy import Policy
+from nri_plugin.placement.request import Locality, Reason, Refusal
 from nri_plugin.placement.resources import Booking
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
@@ -36,10 +39,10 @@ class Grant(NamedTuple):
 
     @property
     def active(self) -> CpuSet:
-        return self.cpus - self.idle if self.idle.mask else self.cpus
+        return self.cpus - self.idle if self.idle else self.cpus
 
     def with_cpus(self, cpus: CpuSet) -> Grant:
-        """What stays keeps its place in the order, and what is new comes last."""
+        """Return the grant with these CPUs. Old ones keep their place, and new ones come last."""
         portions = [portion & cpus for portion in self.order]
         portions.append(cpus - self.cpus)
         return Grant(cpus, tuple(filter(None, portions)), self.idle & cpus, self.mems, self.booking)
@@ -73,6 +76,8 @@ class Notice(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Claim:
+    """The CPUs and memory that belong to one container name in a Guaranteed pod."""
+
     name: str
     container: Container | None = None
     """None makes it a hold."""
@@ -85,6 +90,8 @@ class Claim:
     """Its size is only the pod's total showing through, so it runs shared."""
     broken: bool = False
     """Some CPUs of this hold have been lost."""
+    resized: bool = False
+    """Its CPUs have changed in a resize, so it may want room to grow."""
 
     @property
     def target(self) -> Grant:
@@ -92,40 +99,84 @@ class Claim:
 
     @property
     def live_notice(self) -> Notice | None:
-        """A withdrawn one is kept only to tell how long kubelet was silent."""
+        """The notice, unless it is withdrawn and kept only to tell how long kubelet was silent."""
         return self.notice if self.notice and not self.notice.withdrawn else None
 
     @property
     def shares(self) -> bool:
         """Whether it runs in the shared pool, on either side of a resize."""
-        return not (self.grant.cpus.mask and self.target.cpus.mask)
+        return not (self.grant.cpus and self.target.cpus)
 
     @property
     def cpus(self) -> CpuSet:
-        """Everything that nobody else may have while it is live."""
+        """The CPUs that nobody else may have while the claim is live."""
         return self.grant.cpus | self.pending.grant.cpus if self.pending else self.grant.cpus
 
 
-@dataclass(slots=True, eq=False)
+class SpecState(Enum):
+    """Whether the runtime's spec gives a container the cpuset that we want for it.
+
+    AGREES ── a neighbour in its pod becomes exclusive ─────────────────────► OVERRIDDEN
+       │ its CPUs change outside a reply of its own                            ▲    │
+       ▼                                                                       │    │
+    OUTDATED ── a reply carries the update, while it runs ─────────────────────┘    │
+       ▲    └── a reply carries the update, before it runs ──► SENT_EARLY           │
+       └─────── it starts ◄────────────────────────────────────────┘                │
+       └─────── its CPUs change again ◄─────────────────────────────────────────────┘
+
+    Past AGREES, we maintain the cpuset on the cgroup of any container that has a claim.
+    """
+
+    AGREES = auto()
+    """Its spec, or its parent's cpuset, confines it."""
+    OUTDATED = auto()
+    """An update is owed, and rides on the next reply that can carry one."""
+    SENT_EARLY = auto()
+    """The update went out while it was starting, when the runtime can lose one."""
+    OVERRIDDEN = auto()
+    """No update is owed."""
+
+
+class Obstacle(NamedTuple):
+    """A refusal, as plain text."""
+
+    reason: Reason
+    problem: str
+    advice: str = ""
+
+    @classmethod
+    def of(cls, refusal: Refusal) -> Obstacle:
+        # The exception itself would keep its traceback, and so the whole request, alive.
+        return cls(refusal.reason, refusal.problem, refusal.advice)
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Container:
+    """A container that exists in the runtime, and has not stopped."""
+
     pod: Pod
     spec: ContainerSpec
-    """Follows the runtime's own spec, as our replies change it."""
+    """The runtime's spec, as our replies have changed it."""
     pod_options: PodOptions
     claim: Claim | None = None
     localities: tuple[Locality, ...] = ()
     successor: bool = False
     """It took over the claim of a namesake."""
-    confined: bool = False
-    """We maintain the cpuset on its own cgroup, because neither its spec nor its parent can."""
-    resend: bool = False
-    """An update was sent while it was starting, when the runtime can lose one."""
-    problem: str = ""
-    """How it falls short of the promises, if it does."""
+    spec_state: SpecState = SpecState.AGREES
+    ignored: tuple[str, ...] = ()
+    """Why some of its annotations have no effect."""
+    fault: str = ""
+    """The bug that kept us from taking it on, if one did."""
+    reported: tuple[str, ...] = ()
+    """The types of the conditions whose onset has had its event."""
 
     @property
-    def subject(self) -> str:
-        return self.pod.subject(self.spec.name)
+    def ref(self) -> ContainerRef:
+        return self.pod.ref(self.spec.name)
+
+    @property
+    def policy(self) -> Policy:
+        return self.pod_options.policy
 
     @property
     def grant(self) -> Grant:
@@ -136,26 +187,42 @@ class Container:
         """The exclusive CPUs of the rest of its pod."""
         return self.pod.cpus - self.claim.cpus if self.claim else EMPTY
 
+    @property
+    def overridden(self) -> bool:
+        """Whether we maintain the cpuset on the container's own cgroup."""
+        return self.spec_state is not SpecState.AGREES and self.claim is not None
 
-@dataclass(slots=True)
-class StandingRefusal:
-    """A refusal that kubelet keeps asking about."""
+    def override_spec(self) -> None:
+        if self.spec_state is SpecState.AGREES:
+            self.spec_state = SpecState.OVERRIDDEN
 
-    refusal: Refusal
+
+class StandingRefusal(NamedTuple):
+    """A refused creation or resize that kubelet keeps asking for."""
+
+    ref: ContainerRef
+    obstacle: Obstacle
     size: Size
     resize: bool
     since: float
     last: float
     repeats: int = 0
 
+    @property
+    def operation(self) -> str:
+        return "resize" if self.resize else "create"
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Pod:
+    """A pod that has a sandbox, with its containers and claims by name."""
+
     spec: PodSpec
     containers: dict[str, Container] = field(default_factory=dict)
-    """The live ones, by name."""
     claims: dict[str, Claim] = field(default_factory=dict)
     refused: dict[str, StandingRefusal] = field(default_factory=dict)
+    cpus: CpuSet = EMPTY
+    """The exclusive CPUs of its live containers."""
     within: NodeSet = EMPTY
     """Its NUMA nodes, under pod scope."""
     hugepages: Booking = field(default_factory=dict)
@@ -163,10 +230,6 @@ class Pod:
     maybe_stopped: bool = False
     """Synchronize listed it without containers, as it does stopped pods, and none has come."""
 
-    def subject(self, container: str) -> str:
-        return f"{self.spec.namespace}/{self.spec.name}/{container}"
-
-    @property
-    def cpus(self) -> CpuSet:
-        """What its live containers have to themselves."""
-        return CpuSet.union(claim.cpus for claim in self.claims.values() if claim.container)
+    def ref(self, container: str) -> ContainerRef:
+        spec = self.spec
+        return ContainerRef(spec.uid, spec.namespace, spec.name, container)

@@ -2,71 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.settings import (
-    Setting,
-    partitions,
-    pod_settings,
-    pool_settings,
-    runs_in_pool,
-)
-from nri_plugin.allocation.state import Pod
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.allocation.settings import Setting, pod_settings, pool_settings, runs_in_pool
+from nri_plugin.topology.cpuset import EMPTY
 
 
 class Revision(NamedTuple):
     settings: dict[str, Setting]
-    """Derived again, whether or not they came out different."""
+    """Those derived again, whether or not they came out different."""
     dropped: list[str]
     """Cgroups that no longer need a setting."""
-    repartitioned: bool
 
 
 class Targets:
-    def __init__(self, books: Books) -> None:
+    """The setting of each cgroup that we maintain, by path."""
+
+    def __init__(self) -> None:
         self.settings: dict[str, Setting] = {}
-        self.partitions: dict[str, CpuSet] = {}
-        self.touched = dict(books.touched)
-        """The pods whose targets lag the books, until the next revision."""
-        self._books = books
         self._pool = EMPTY
-        self._qos: dict[str, Setting] = {}
-        self._in_pool: dict[str, Pod] = {}
+        self._in_pool: dict[str, None] = {}
         """The pods whose settings include the shared pool."""
         self._paths: dict[str, list[str]] = {}
 
-    def revise(self, *, partitioned: bool) -> Revision:
-        books, pool = self._books, self._books.pool
-        touched, self.touched = self.touched, {}
-        if pool.mask != self._pool.mask or len(self._qos) < 2 * len(books.roots):
-            self._pool, self._qos = pool, pool_settings(books)
-            touched = self._in_pool | touched
+    def revise(self, books: Books, changed: Iterable[str], *, partitioned: bool) -> Revision:
+        """Derive again the settings of the `changed` pods, and those that follow the pool."""
+        uids = dict.fromkeys(changed)
+        if (pool := books.pool) != self._pool:
+            self._pool, uids = pool, self._in_pool | uids
         # The QoS cgroups are in every revision, since they may not exist yet.
-        revised, dropped, repartitioned = self._qos.copy(), [], False
-        for uid in touched:
+        revised, dropped = pool_settings(books), []
+        for uid in uids:
             settings: dict[str, Setting] = {}
-            own: dict[str, CpuSet] = {}
             before = self._paths.pop(uid, ())
             self._in_pool.pop(uid, None)
             if pod := books.pods.get(uid):
                 # A partition takes its CPUs from pause too, which would fall back on all others.
                 if with_pool := partitioned or runs_in_pool(pod):
-                    self._in_pool[uid] = pod
+                    self._in_pool[uid] = None
                 settings = pod_settings(books, pod, with_pool=with_pool)
-                own = partitions(pod) if partitioned else {}
-                self._paths[uid] = [*settings, *own]
+                self._paths[uid] = list(settings)
                 revised |= settings
-            for path in before:
-                if path not in settings:
-                    self.settings.pop(path, None)
-                    dropped.append(path)
-                if path in self.partitions and path not in own:
-                    del self.partitions[path]
-                    repartitioned = True
-            if own and not own.items() <= self.partitions.items():
-                self.partitions |= own
-                repartitioned = True
+            dropped += [path for path in before if path not in settings]
+        for path in dropped:
+            self.settings.pop(path, None)
         self.settings |= revised
-        return Revision(revised, dropped, repartitioned)
+        return Revision(revised, dropped)

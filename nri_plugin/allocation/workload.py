@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum, StrEnum
+from enum import Enum, StrEnum
 from typing import NamedTuple
 
-from nri_plugin.placement.request import Locality
+from nri_plugin.placement.request import Locality, Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 DEFAULT_PERIOD_US = 100_000
@@ -31,17 +31,6 @@ class Phase(Enum):
     RUNNING = "running"
 
 
-class Seen(IntEnum):
-    """The most that we have seen of a cgroup, without which its absence proves nothing.
-
-    Under Kata a container never has one, and under gVisor it has an empty one.
-    """
-
-    NEVER = 0
-    EXISTED = 1
-    POPULATED = 2
-
-
 class Size(NamedTuple):
     millicpus: int = 0
     memory: int = 0
@@ -55,10 +44,30 @@ class Size(NamedTuple):
         return 0 if self.millicpus % 1000 else self.millicpus // 1000
 
     def holding(self, cpus: CpuSet) -> Size:
-        """Shares stop at 256 CPUs. Once the quota is lifted, only what it holds tells the rest."""
+        """Return the size of a container that has `cpus`.
+
+        Shares stop at 256 CPUs, and once the quota is lifted only the cpuset tells the rest.
+        """
         if self.millicpus == MOST_BY_SHARES < 1000 * len(cpus) and not self.quota:
             return self._replace(millicpus=1000 * len(cpus))
         return self
+
+
+class ResizeRequest(NamedTuple):
+    """What the runtime is about to change in a container's spec. None leaves a value as it is."""
+
+    millicpus: int | None = None
+    memory: int | None = None
+    quota: int | None = None
+    period: int | None = None
+    cpus: CpuSet = EMPTY
+    """A cpuset that someone other than us has named."""
+    reported: Size | None = None
+    """The container's size before the change, as the runtime has it."""
+
+    def applied_to(self, size: Size) -> Size:
+        asked = self.millicpus, self.memory, self.quota, self.period
+        return Size(*(old if new is None else new for old, new in zip(size, asked, strict=True)))
 
 
 class Device(NamedTuple):
@@ -72,6 +81,8 @@ class Device(NamedTuple):
 
 @dataclass(slots=True)
 class PodSpec:
+    """A pod, as its sandbox describes it."""
+
     uid: str
     namespace: str
     name: str
@@ -86,15 +97,16 @@ class PodSpec:
     overhead_quota: int = 0
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """The total of its containers, from its cgroup."""
-    seen: Seen = Seen.NEVER
 
     def quota_for(self, millicpus: int) -> int:
-        """What kubelet puts on its cgroup for limits of that much, or for its first if none."""
+        """Return the quota that kubelet gives the pod for these limits; for 0, its first quota."""
         return (millicpus * self.total.period // 1000 or self.total.quota) + self.overhead_quota
 
 
 @dataclass(slots=True)
 class ContainerSpec:
+    """A container, as the runtime's spec describes it."""
+
     id: str
     name: str
     size: Size
@@ -108,7 +120,6 @@ class ContainerSpec:
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """Usually hidden by containerd."""
     devices: tuple[Device, ...] = ()
-    seen: Seen = Seen.NEVER
 
 
 class DeviceHints(NamedTuple):
@@ -117,6 +128,8 @@ class DeviceHints(NamedTuple):
     localities: tuple[Locality, ...] = ()
     unknown: str = ""
     """Why a source that might know of more could not be asked, if so."""
+    refusal: Refusal | None = None
+    """Set if `nri-cpuset/near` names something that the node does not have."""
 
 
 NO_HINTS = DeviceHints()

@@ -13,8 +13,9 @@ import click
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.cli.asking import Answer, find_run_dir, polled
 from nri_plugin.cli.options import config_option, echo_json, json_option
-from nri_plugin.control.client import MAX_EVENTS, ask
+from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
+from nri_plugin.monitoring.history import MAX_EVENTS
 from nri_plugin.parsing import parse_duration
 from nri_plugin.placement.request import Reason
 from nri_plugin.wording import event_line

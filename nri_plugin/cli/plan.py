@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from nri_plugin.allocation.annotations import is_ours
 from nri_plugin.cli.asking import find_run_dir
 from nri_plugin.cli.options import config_option, echo_json, echo_warning, json_option
 from nri_plugin.control.client import ask
@@ -61,6 +62,7 @@ def _as_the_runtime_tells(pod: PodManifest) -> object:
         (each.name, size_of(container_resources(pod, each)), each.role.value)
         for each in pod.containers
     ]
+    spec.annotations = {key: text for key, text in pod.annotations.items() if is_ours(key)}
     return asdict(spec), containers
 
 

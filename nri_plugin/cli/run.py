@@ -8,6 +8,8 @@ from pathlib import Path
 import click
 
 from nri_plugin.cli.options import config_option
+from nri_plugin.daemon.main import serve
+from nri_plugin.monitoring.journal import log_to_journal
 
 
 @click.command()
@@ -21,12 +23,6 @@ def run(config_path: Path | None) -> None:
     Example:
       sudo nri-cpuset run --config /etc/nri-cpuset/config.yaml
     """
-    from nri_plugin.daemon.footprint import import_without_openssl
-
-    import_without_openssl()
-    from nri_plugin.daemon.main import serve
-    from nri_plugin.monitoring.journal import log_to_journal
-
     with log_to_journal():
         serve(config_path)
     os._exit(0)  # All is saved and flushed. Python's own exit would wait for stuck threads.

@@ -14,8 +14,6 @@ from nri_plugin.errors import UserError
 
 SOCKET_NAME = "control.sock"
 MAX_REQUEST_BYTES = 1 << 20
-MAX_EVENTS = 500
-"""In one answer: the daemon keeps the memory that its largest answer took."""
 TIMEOUT_S = 30.0
 
 
@@ -25,7 +23,7 @@ class NotAllowed(UserError):
 
 @contextmanager
 def socket_address(run_dir: Path) -> Iterator[str]:
-    """A short name for the socket: an address holds only 107 bytes, and `runDir` may be longer."""
+    """Yield a short name for the socket. An address holds 107 bytes, and `runDir` may be longer."""
     directory = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{directory}/{SOCKET_NAME}"

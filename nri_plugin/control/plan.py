@@ -9,18 +9,19 @@ from typing import NamedTuple
 import msgspec
 
 from nri_plugin.allocation import lifecycle
-from nri_plugin.allocation.annotations import read_pod_options
+from nri_plugin.allocation.annotations import near_names, ours
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.eligibility import needs_hints
+from nri_plugin.allocation.state import NO_GRANT
 from nri_plugin.allocation.workload import (
     NO_HINTS,
     ContainerSpec,
     DeviceHints,
-    Phase,
     PodSpec,
-    Qos,
     Size,
 )
-from nri_plugin.control.rows import Report, encoded, why_shared
-from nri_plugin.engine.engine import Node
+from nri_plugin.control.rows import Report, sharing_reasons
+from nri_plugin.devices.locator import Locator
 from nri_plugin.pacing import paced
 from nri_plugin.placement.request import Refusal
 
@@ -40,29 +41,31 @@ class PlannedPod(NamedTuple):
     """In the order in which they start."""
 
 
-async def plan(node: Node, pods: list[msgspec.Raw]) -> Report:
-    trial, rows, running = _Trial(node), [], []
-    everyone = paced(list(node.books.pods.values()))
-    present = {f"{pod.spec.namespace}/{pod.spec.name}" async for pod in everyone}
+async def plan(books: Books, locator: Locator, pods: list[msgspec.Raw]) -> Report:
+    trial, rows, running = _Trial(books, locator), [], []
+    present = {f"{pod.spec.namespace}/{pod.spec.name}" for pod in books.pods.values()}
     async for raw in paced(pods):
         spec, containers = msgspec.json.decode(raw, type=PlannedPod)
-        spec.uid = f"{spec.namespace}/{spec.name}"
+        spec.uid, spec.annotations = f"{spec.namespace}/{spec.name}", ours(spec.annotations)
         if spec.uid in present:
             running.append(spec.uid)
-        rows += [encoded(row) async for row in trial.start(spec, containers)]
+        rows += [row async for row in trial.start(spec, containers)]
     return {"containers": rows, "shared": str(trial.books.pool), "running": running}
 
 
 class _Trial:
-    def __init__(self, node: Node) -> None:
-        self.books, self._locator = node.books.trial(), node.locator
-        self._located: dict[tuple[str, ...], DeviceHints | Refusal] = {}
+    """A copy of the node's room, in which pods start one after another."""
+
+    def __init__(self, books: Books, locator: Locator) -> None:
+        self.books, self._locator = books.trial(), locator
+        self._located: dict[tuple[str, ...], DeviceHints] = {}
 
     async def start(
         self, pod: PodSpec, containers: list[PlannedContainer]
     ) -> AsyncIterator[Report]:
-        """As kubelet does: an init container ends first, and only a refused app blocks nothing."""
+        """Start a pod as kubelet does: a refused init container or sidecar blocks the rest."""
         books, blocker = self.books, ""
+        books.begin_step()
         async for name, size, role in paced(containers):
             spec = ContainerSpec(f"{pod.uid}/{name}", name, size)
             row: Report = {"subject": spec.id, "role": role, "millicpus": size.millicpus}
@@ -78,17 +81,20 @@ class _Trial:
                 if role == "init":
                     lifecycle.stop(books, spec.id)
             yield row
-        # Later pods need only the totals. Thousands kept would set off a full garbage collection.
-        books.keep_only_totals()
+        books.end_step()
 
     async def _create(self, pod: PodSpec, spec: ContainerSpec) -> Report:
         books = self.books
         lifecycle.create(books, pod, spec, await self._hints(pod, spec))
         container = books.containers[spec.id]
-        lifecycle.advance(books, container, Phase.RUNNING)
+        lifecycle.started(books, container)
         grant = container.grant
         if not (container.claim and grant.cpus):
-            return {"state": "shared", "mems": str(grant.mems), "why": [why_shared(container)]}
+            return {
+                "state": "shared",
+                "mems": str(grant.mems),
+                "why": sharing_reasons(books, container),
+            }
         return {
             "state": "exclusive",
             "cpus": str(grant.active),
@@ -98,26 +104,22 @@ class _Trial:
         }
 
     async def _hints(self, pod: PodSpec, spec: ContainerSpec) -> DeviceHints:
-        rules = self.books.rules
-        near = read_pod_options(pod.annotations, spec.name, rules).near
-        wanted = spec.size.whole_cpus or rules.policy.static_memory
-        if not (near and wanted and pod.qos is Qos.GUARANTEED):
+        near = tuple(near_names(pod.annotations, spec.name))
+        if not (near and needs_hints(self.books.rules.policy, pod, spec.size, NO_GRANT)):
             return NO_HINTS
         if near not in self._located:  # A search can take a process, and replicas ask alike.
             self._located[near] = await self._locate(pod, spec, near)
-        if isinstance(found := self._located[near], Refusal):
-            raise found.with_traceback(None)
-        return found
+        return self._located[near]
 
     async def _locate(
         self, pod: PodSpec, spec: ContainerSpec, near: tuple[str, ...]
-    ) -> DeviceHints | Refusal:
+    ) -> DeviceHints:
         # Nameless, lest it be given the devices of a running pod of the same name.
         nameless = replace(pod, name="")
         try:
             found = await self._locator.find(nameless, spec, near, _LOCATE_WITHIN_S)
         except Refusal as refusal:
-            return refusal
+            return DeviceHints(refusal=refusal)
         finally:
             self._locator.forget(nameless)
         # kubelet has never heard of this pod, so its silence is no reason to refuse it.

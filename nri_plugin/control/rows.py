@@ -1,75 +1,64 @@
-"""Containers and refusals, as the reports describe them."""
+"""Containers and refusals, as `--json` shows them."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import msgspec
-
-from nri_plugin.allocation.annotations import Exclusive
-from nri_plugin.allocation.state import Container, Grant, Pod
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.conditions import conditions
+from nri_plugin.allocation.eligibility import why_shared
+from nri_plugin.allocation.events import ContainerRef
+from nri_plugin.allocation.state import Container, StandingRefusal
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.engine.snapshot import StandingRefusal
+from nri_plugin.engine.snapshot import ContainerView
+from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
 
 Report = dict[str, Any]
 
 
-def encoded(value: object) -> msgspec.Raw:
-    """Encoding each item within its slice leaves only copying for the end."""
-    return msgspec.Raw(msgspec.json.encode(value))
-
-
-def names(pod: Pod, container: str) -> Report:
+def names(ref: ContainerRef) -> Report:
     return {
-        "subject": pod.subject(container),
-        "namespace": pod.spec.namespace,
-        "pod": pod.spec.name,
-        "container": container,
+        "subject": str(ref),
+        "namespace": ref.namespace,
+        "pod": ref.pod,
+        "container": ref.container,
     }
 
 
-def container_row(machine: Machine, container: Container, grant: Grant, pool: str) -> Report:
-    row = names(container.pod, container.spec.name) | {
-        "qos": container.pod.spec.qos,
-        "millicpus": container.spec.size.millicpus,
+def container_row(machine: Machine, view: ContainerView, pool: CpuSet) -> Report:
+    grant = view.grant
+    row = names(view.ref) | {
+        "qos": view.qos,
+        "millicpus": view.millicpus,
         "exclusive": bool(grant.cpus),
-        "cpus": str(grant.active) if grant.cpus else pool,
-        "problem": container.problem,
+        "cpus": str(grant.active or pool),
+        "conditions": [each._asdict() for each in view.conditions],
+        "problem": "; ".join(each.message for each in view.conditions),
     }
-    if claim := container.claim:
-        row |= {"idle": str(grant.idle), "mems": str(grant.mems), "keep": str(claim.keep)}
-        if grant.cpus:
-            row["numa_nodes"] = str(machine.nodes_of(grant.cpus))
-        if claim.pending:
-            row["resizing_to"] = str(claim.pending.grant.active)
-        if notice := claim.live_notice:
-            row["notice"] = {"cpus": str(notice.coming.active), "deadline": notice.deadline}
+    if view.qos is Qos.GUARANTEED:
+        row |= {"idle": str(grant.idle), "mems": str(grant.mems), "keep": str(view.keep)}
+    if grant.cpus:
+        row["numa_nodes"] = str(machine.nodes_of(grant.cpus))
+    if view.resizing_to is not None:
+        row["resizing_to"] = str(view.resizing_to.active)
+    if notice := view.notice:
+        row["notice"] = {"cpus": str(notice.coming.active), "deadline": notice.deadline}
     return row
 
 
-def refusal_row(standing: StandingRefusal) -> Report:
-    refused = standing.refused
+def refusal_row(refusal: StandingRefusal) -> Report:
     return {
-        "operation": standing.operation,
-        "millicpus": refused.size.millicpus,
-        "reason": refused.refusal.reason,
-        "problem": refused.refusal.problem,
-        "advice": refused.refusal.advice,
-        "since": refused.since,
+        "operation": refusal.operation,
+        "millicpus": refusal.size.millicpus,
+        **refusal.obstacle._asdict(),
+        "since": refusal.since,
     }
 
 
-def why_shared(container: Container) -> str:
-    size, qos = container.spec.size, container.pod.spec.qos
-    if container.problem:
-        return f"It {container.problem}."
-    if container.pod_options.exclusive is Exclusive.NEVER:
-        return "Its nri-cpuset/exclusive annotation is false."
-    if qos is Qos.NONE:
-        return "Its pod is outside kubelet's cgroups, so it is left alone."
-    if qos is not Qos.GUARANTEED:
-        return f"Its pod is {qos}, not Guaranteed."
-    if not size.whole_cpus:
-        return f"It requests {size.millicpus}m, which is not a whole number of CPUs."
-    return "Its CPU limit comes from pod-level resources."
+def sharing_reasons(books: Books, container: Container) -> list[str]:
+    """Say in sentences why the container runs in the shared pool."""
+    if found := conditions(books, container):
+        return [f"It {each.message}." for each in found]
+    reason = why_shared(container, container.spec.size) or "it is being resized"
+    return [f"{reason[0].upper()}{reason[1:]}."]

@@ -7,22 +7,24 @@ import logging
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from nri_plugin.allocation.keep import set_keep
 from nri_plugin.control.client import MAX_REQUEST_BYTES, SOCKET_NAME, socket_address
 from nri_plugin.control.explain import explain
-from nri_plugin.control.lookup import look_up, require_charge
+from nri_plugin.control.lookup import look_up, require_active
 from nri_plugin.control.plan import plan
 from nri_plugin.control.rows import Report
 from nri_plugin.control.status import status
-from nri_plugin.engine.engine import Node
+from nri_plugin.devices.locator import Locator
+from nri_plugin.engine.engine import Engine
 from nri_plugin.errors import UserError
-from nri_plugin.monitoring.history import History, Query
+from nri_plugin.monitoring.history import Query
 from nri_plugin.monitoring.listener import Endpoint, Listener
+from nri_plugin.monitoring.monitor import Monitor
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -38,7 +40,7 @@ class _Request(msgspec.Struct, tag_field="command", tag=str.lower):
 class Status(_Request):
     machine: bool = False
     shared: bool = True
-    """Whether to list shared containers that have no problem."""
+    """Whether to list shared containers that have no condition."""
 
 
 class Events(_Request):
@@ -63,7 +65,7 @@ Request = Status | Events | Explain | Keep | Plan
 
 
 def _listen(run_dir: Path) -> socket.socket:
-    """We hold the lock on `run_dir`, so a socket that is there is a dead daemon's."""
+    """Make the socket. We hold the lock on `run_dir`, so one that is there is a dead daemon's."""
     path, listening = run_dir / SOCKET_NAME, socket.socket(socket.AF_UNIX)
     try:
         path.unlink(missing_ok=True)
@@ -78,14 +80,14 @@ def _listen(run_dir: Path) -> socket.socket:
 
 
 class Control:
-    def __init__(
-        self, node: Node, history: History, record_waiting: Callable[[], Awaitable[None]]
-    ) -> None:
-        self._node, self._history, self._record_waiting = node, history, record_waiting
+    """Answers one request at a time, from root or the daemon's own user."""
+
+    def __init__(self, engine: Engine, locator: Locator, monitor: Monitor) -> None:
+        self._engine, self._locator, self._monitor = engine, locator, monitor
         self._turn = asyncio.Lock()
 
     async def run(self) -> None:
-        run_dir = self._node.config.run_dir
+        run_dir = self._engine.config.run_dir
         try:
             listening = _listen(run_dir)
         except OSError as error:
@@ -112,39 +114,40 @@ class Control:
         return msgspec.json.encode(report)
 
     async def _serve(self, request: Request) -> Report:
-        node, history = self._node, self._history
+        engine, history = self._engine, self._monitor.history
         match request:
-            case Status():
-                return await status(node, history, request.machine, request.shared)
+            case Status(machine=machine, shared=shared):
+                report = status(engine.snapshot(), with_machine=machine, with_shared=shared)
+                return report | {"history_failing": history.failing}
             case Events():
-                await self._record_waiting()
+                await self._monitor.record_waiting()
                 entries, cursor, complete = await history.find(request.query)
                 return {"events": entries, "cursor": cursor, "complete": complete}
             case Explain():
-                await self._record_waiting()
-                return await explain(node, history, request.subject)
+                await self._monitor.record_waiting()
+                return await explain(engine, self._locator, history, request.subject)
             case Keep():
-                return await _keep(node, request)
+                return _keep(engine, request)
             case Plan():
-                require_charge(node)
-                return await plan(node, request.pods)
+                require_active(engine.mode)
+                return await plan(engine.books, self._locator, request.pods)
 
 
-async def _keep(node: Node, request: Keep) -> Report:
-    container, _, _, not_found = await look_up(node, request.subject)
-    require_charge(node)
+def _keep(engine: Engine, request: Keep) -> Report:
+    require_active(engine.mode)
+    container, _, _, not_found = look_up(engine.books, request.subject)
     try:
         cpus = CpuSet.parse(request.cpus)
     except ValueError as error:
         raise UserError(f"not a cpulist: {error}") from None
     if container is None:
         raise not_found
-    node.keep(container, cpus)
+    engine.step(lambda books: set_keep(books, container, cpus))
     return {"subject": request.subject, "keep": str(cpus), "cpus": str(container.grant.active)}
 
 
 def _check_peer(connection: socket.socket) -> None:
-    """The socket's mode says the same, unless someone has widened it."""
+    """Refuse other users, in case someone has widened the socket's mode."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     if _CREDENTIALS.unpack(credentials)[1] not in (0, os.geteuid()):
         raise UserError("permission denied: run this as root")

@@ -1,54 +1,43 @@
-"""Who holds what."""
+"""The answer to `status`: who holds what."""
 
 from __future__ import annotations
 
-import msgspec
+from dataclasses import asdict
 
 from nri_plugin import __version__
-from nri_plugin.allocation.state import NO_GRANT
-from nri_plugin.control.rows import Report, container_row, encoded, names, refusal_row
-from nri_plugin.engine.engine import Node
-from nri_plugin.engine.snapshot import take_census
-from nri_plugin.monitoring.history import History
-from nri_plugin.pacing import paced
-from nri_plugin.placement.alignment import largest_free_blocks
+from nri_plugin.control.rows import Report, container_row, names, refusal_row
+from nri_plugin.engine.snapshot import Snapshot
 
 
-async def status(node: Node, history: History, with_machine: bool, with_shared: bool) -> Report:
-    books = node.books
-    rules, machine, pool = books.rules, books.rules.machine, str(books.pool)
-    holds = [(pod, hold.name, hold.grant.cpus) for hold, pod in books.holds.items()]
+def status(snapshot: Snapshot, *, with_machine: bool, with_shared: bool) -> Report:
+    rules, machine, shared = snapshot.rules, snapshot.rules.machine, snapshot.shared
     report: Report = {
         "version": __version__,
-        **msgspec.to_builtins(node.health),
-        "history_failing": history.failing,
-        "time": books.probe.now(),
+        "connected": snapshot.mode.connected,
+        "standby": snapshot.mode.standby,
+        **asdict(snapshot.health),
+        "isolation": snapshot.isolation,
+        "store_failing": snapshot.store_failing,
+        "time": snapshot.time,
         "cpus": {
             "online": str(machine.online),
             "reserved": str(rules.reserved),
             "isolated": str(rules.isolated),
-            "exclusive": str(books.taken),
-            "shared": pool,
-            "free": str(books.free),
+            "exclusive": str(snapshot.taken),
+            "shared": str(snapshot.pool),
+            "free": str(snapshot.free),
         },
-        "largest_free_block": largest_free_blocks(
-            books.rules.machine, books.free - books.rules.isolated
-        ),
+        "largest_free_block": snapshot.largest_free_blocks,
+        "shared_containers": len(shared),
+        "shared_millicpus": sum(each.millicpus for each in shared),
+        "containers": [
+            container_row(machine, each, snapshot.pool)
+            for each in snapshot.containers
+            if with_shared or each.grant.cpus or each.conditions
+        ],
+        "held": [names(ref) | {"cpus": str(cpus)} for ref, cpus in snapshot.holds],
+        "refused": [names(each.ref) | refusal_row(each) for each in snapshot.refusals],
     }
-    census = await take_census(books)
-    report |= {"shared_containers": census.shared, "shared_millicpus": census.shared_millicpus}
-    report["containers"] = [
-        encoded(container_row(machine, each, grant, pool))
-        async for each in paced(census.containers)
-        if (grant := census.grants.get(each, NO_GRANT)).cpus.mask or with_shared or each.problem
-    ]
-    report["held"] = [
-        encoded(names(pod, name) | {"cpus": str(cpus)}) async for pod, name, cpus in paced(holds)
-    ]
-    report["refused"] = [
-        encoded(names(each.pod, each.container) | refusal_row(each))
-        async for each in paced(census.refusals)
-    ]
     if with_machine:
-        report["machine"] = [encoded(cpu) async for cpu in paced(machine.cpus.values())]
+        report["machine"] = list(machine.cpus.values())
     return report

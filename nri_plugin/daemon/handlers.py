@@ -1,18 +1,17 @@
-"""The NRI service: each call becomes a step in the books, and the outcome becomes the reply."""
+"""The NRI handlers. Each decodes its event, calls the engine and encodes the outcome."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
 
 from nri_plugin.allocation import lifecycle, recovery, resize
-from nri_plugin.allocation.annotations import near_names, read_pod_options
-from nri_plugin.allocation.offers import note_refusal
-from nri_plugin.allocation.settings import Setting, Update, take_updates
-from nri_plugin.allocation.state import Container
+from nri_plugin.allocation.annotations import near_names
+from nri_plugin.allocation.eligibility import needs_hints
+from nri_plugin.allocation.outcome import Outcome
+from nri_plugin.allocation.settings import Update
+from nri_plugin.allocation.state import NO_GRANT, Container, Grant
 from nri_plugin.allocation.workload import (
     NO_HINTS,
     ContainerSpec,
@@ -22,27 +21,35 @@ from nri_plugin.allocation.workload import (
     Qos,
     Size,
 )
-from nri_plugin.engine.engine import Node
+from nri_plugin.devices.locator import Locator
+from nri_plugin.enforcement.notices import mount_source
+from nri_plugin.engine.engine import Engine
 from nri_plugin.nri import messages
-from nri_plugin.nri.listing import Listing
-from nri_plugin.nri.session import NAME, CallError, Code, Reply
+from nri_plugin.nri.dispatch import NAME, CallError, Code, EventMessage
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.protos import nri_pb2
-from nri_plugin.topology.cpuset import CpuSet
 
 DEFAULT_TIMEOUT_S = 2.0
 
-_NO_SETTING = Setting()
+# The shares of the runtime's time limit that a reply may spend on waiting.
+_FOR_HINTS, _FOR_BARRIER = 0.35, 0.4
+_FOR_ALL_HINTS, _FOR_FIRST_BARRIER = 0.125, 0.25
+
+_RETRIED = ("CreateContainer", "UpdateContainer")
+"""kubelet repeats these if they fail. Failing any other would fail the pod for good."""
 
 log = logging.getLogger(__name__)
 
-Request = nri_pb2.Event | nri_pb2.StateChangeEvent
 
+class Handlers:
+    """The `Service` that answers the runtime."""
 
-class Plugin:
-    def __init__(self, node: Node, on_synchronized: Callable[[], None]) -> None:
-        self._node, self._on_synchronized = node, on_synchronized
-        self._handlers: dict[str, Callable[[Request], Reply]] = {
+    def __init__(
+        self, engine: Engine, locator: Locator, on_synchronized: Callable[[], None]
+    ) -> None:
+        self._engine, self._locator, self._on_synchronized = engine, locator, on_synchronized
+        self._timeout = DEFAULT_TIMEOUT_S
+        self._by_name: dict[str, Callable[[EventMessage], Awaitable[bytes]]] = {
             "RunPodSandbox": self._run_pod,
             "StopPodSandbox": self._stop_pod,
             "RemovePodSandbox": self._stop_pod,
@@ -54,249 +61,150 @@ class Plugin:
             "StopContainer": self._stop,
             "RemoveContainer": self._remove,
         }
-        self.disconnected()
+        engine.subscribe(self._forget_ended_pods)
+
+    def configure(self, request: nri_pb2.ConfigureRequest) -> None:
+        self._engine.health.runtime = f"{request.runtime_name} {request.runtime_version}"
+        self._timeout = min(request.request_timeout / 1000 or DEFAULT_TIMEOUT_S, DEFAULT_TIMEOUT_S)
 
     def disconnected(self) -> None:
-        self._node.health.connected = False
-        self._timeout = DEFAULT_TIMEOUT_S
-        self._listing = Listing()
+        self._engine.disconnected()
 
-    def call(self, method: str, payload: bytes) -> Reply:
-        event: Request
-        if method in self._handlers:
-            event = nri_pb2.Event.FromString(payload)
-        elif method == "StateChange":
-            event = nri_pb2.StateChangeEvent.FromString(payload)
-            method = messages.EVENTS.get(event.event, "")
-        elif method == "Synchronize":
-            return self._synchronize(payload)
-        elif method == "Configure":
-            return self._configure(nri_pb2.ConfigureRequest.FromString(payload))
-        elif method in ("PostCreateContainer", "Shutdown"):
-            return b""
-        else:
-            raise CallError(Code.UNIMPLEMENTED, f"unknown method {method[:100]!r}")
-        if self._node.health.standby or not method:
-            return b""
-        try:
-            return self._handlers[method](event)
-        except CallError:
-            raise
-        except Exception:
-            # Refusing a start or a sandbox would fail the pod for good. The others are retried.
-            if method in ("CreateContainer", "UpdateContainer"):
-                raise
-            log.exception("%s failed", method)
-            return b""
-
-    def _configure(self, request: nri_pb2.ConfigureRequest) -> Reply:
-        self._node.health.runtime = f"{request.runtime_name} {request.runtime_version}"
-        self._timeout = min(request.request_timeout / 1000 or DEFAULT_TIMEOUT_S, DEFAULT_TIMEOUT_S)
-        return messages.SUBSCRIPTION
-
-    def _synchronize(self, payload: bytes) -> Reply:
-        if not self._listing.add(payload):
-            return messages.MORE
-        listing, self._listing = self._listing, Listing()
-        return self._take_over(listing.sandboxes, listing.containers())
-
-    async def _take_over(self, pods: dict[str, PodSpec], specs: list[ContainerSpec]) -> bytes:
-        node, updates = self._node, []
-        if not node.health.standby:
-            hints = await self._locate_unpinned(pods, specs)
-            for pod in pods.values():
-                node.read_hugepages(pod)
-            node.synchronize(pods.values(), specs, hints)
-            updates = take_updates(node.books)
-            node.enforce()
-            await node.enforcer.barrier(self._timeout / 4)
-        node.health.connected = True
-        node.health.connections += 1
+    async def synchronize(
+        self, sandboxes: dict[str, PodSpec], containers: list[ContainerSpec]
+    ) -> bytes:
+        hints = await self._hints_for_unplaced(sandboxes, containers)
+        outcome = self._engine.synchronize(sandboxes.values(), containers, hints)
+        await self._engine.enforced(self._timeout * _FOR_FIRST_BARRIER)
         self._on_synchronized()
-        return messages.updates_reply(updates)
+        return messages.updates_reply(outcome.updates)
 
-    async def _locate_unpinned(
-        self, pods: dict[str, PodSpec], specs: list[ContainerSpec]
-    ) -> dict[str, DeviceHints]:
-        found = {}
-
-        async def locate(pod: PodSpec, spec: ContainerSpec) -> None:
-            with suppress(Refusal):  # It is running already.
-                near = self._near(pod, spec)
-                found[spec.id] = await self._node.locator.find(pod, spec, near, self._timeout / 8)
-
-        unpinned = [
-            locate(pods[spec.sandbox], spec)
-            for spec in specs
-            if spec.size.whole_cpus and not spec.cpus and pods[spec.sandbox].qos is Qos.GUARANTEED
-        ]
-        await asyncio.gather(*unpinned, return_exceptions=True)
-        return found
-
-    def _run_pod(self, event: Request) -> Reply:
-        node, pod = self._node, messages.pod_spec(event.pod)
-        node.probe.record_cgroups(node.books.pod_for(pod))
-        if pod.qos is Qos.GUARANTEED:
-            node.locator.prefetch(pod, near_names(pod.annotations))
-        node.enforce()
-        return b""
-
-    def _stop_pod(self, event: Request) -> Reply:
-        lifecycle.stop_sandbox(self._node.books, messages.pod_uid(event.pod), event.pod.id)
-        self._node.enforce()
-        return b""
-
-    def _create(self, event: Request) -> Reply:
-        pod = self._pod(event.pod)
-        spec = messages.container_spec(event.container, pod, Phase.CREATED)
-        if pod.qos is not Qos.GUARANTEED:
-            return self._admit(pod, spec, NO_HINTS)
-        self._node.read_hugepages(pod)
-        if not (spec.size.whole_cpus or self._node.books.rules.policy.static_memory):
-            return self._admit(pod, spec, NO_HINTS)
-        return self._once_located(pod, spec, spec.size, partial(self._admit, pod, spec))
-
-    def _admit(self, pod: PodSpec, spec: ContainerSpec, hints: DeviceHints) -> Reply:
-        node, books = self._node, self._node.books
-        try:
-            setting = lifecycle.create(books, pod, spec, hints)
-            updates = take_updates(books)
-        except Refusal as refusal:
-            raise _refused(refusal) from None
-        finally:
-            node.enforce_soon()
-        notices = node.notices.directory(books.containers[spec.id])
-        if setting == _NO_SETTING and not (notices or updates):
+    async def handle(self, name: str, event: EventMessage) -> bytes:
+        if self._engine.mode.standby:
             return b""
-        reply = messages.creation_reply(setting, notices, updates)
-        if not updates:
-            return reply
-        node.enforce()
-        return self._after_barrier(reply)
+        try:
+            return await self._by_name[name](event)
+        except Refusal as refusal:
+            scarce = refusal.reason in (Reason.NOT_ENOUGH_CPUS, Reason.NOT_ENOUGH_MEMORY)
+            code = Code.RESOURCE_EXHAUSTED if scarce else Code.FAILED_PRECONDITION
+            raise CallError(code, f"{NAME}: {refusal}") from None
+        except Exception:
+            if name in _RETRIED:
+                raise
+            log.exception("%s failed", name)
+            return b""
 
-    def _start(self, event: Request) -> Reply:
-        node = self._node
-        if container := self._known(event, Phase.STARTING):
-            lifecycle.advance(node.books, container, Phase.STARTING)
-            node.probe.record_cgroups(container.pod)
-            node.runtime_wrote(container)
-        node.enforce()
-        return self._after_barrier(b"")
-
-    def _started(self, event: Request) -> Reply:
-        if container := self._node.books.containers.get(event.container.id):
-            lifecycle.advance(self._node.books, container, Phase.RUNNING)
+    async def _run_pod(self, event: EventMessage) -> bytes:
+        pod = messages.pod_spec(event.pod)
+        self._engine.step(lambda books: lifecycle.run_sandbox(books, pod))
+        if pod.qos is Qos.GUARANTEED:
+            self._locator.prefetch(pod, near_names(pod.annotations))
         return b""
 
-    def _update(self, event: Request) -> Reply:
-        container = self._known(event, messages.phase_of(event.container))
+    async def _stop_pod(self, event: EventMessage) -> bytes:
+        uid, sandbox = messages.pod_uid(event.pod), event.pod.id
+        self._engine.step(lambda books: lifecycle.stop_sandbox(books, uid, sandbox))
+        return b""
+
+    async def _create(self, event: EventMessage) -> bytes:
+        engine, pod = self._engine, self._pod(event.pod)
+        spec = messages.container_spec(event.container, pod, Phase.CREATED)
+        hints = await self._hints(pod, spec, spec.size, NO_GRANT)
+        if engine.mode.standby:
+            return b""  # kubelet's policy took over while we looked for its devices.
+        setting, outcome = engine.create(pod, spec, hints)
+        notices = mount_source(engine.config, engine.books.containers[spec.id])
+        await self._before_updates(outcome)
+        return messages.creation_reply(setting, notices, outcome.updates)
+
+    async def _start(self, event: EventMessage) -> bytes:
+        if container := self._find_or_adopt(event, Phase.STARTING):
+            self._engine.step(lambda books: lifecycle.start(books, container))
+        await self._engine.enforced(self._timeout * _FOR_BARRIER)
+        return b""
+
+    async def _started(self, event: EventMessage) -> bytes:
+        if container := self._engine.books.containers.get(event.container.id):
+            self._engine.step(lambda books: lifecycle.started(books, container))
+        return b""
+
+    async def _update(self, event: EventMessage) -> bytes:
+        engine = self._engine
+        container = self._find_or_adopt(event, messages.phase_of(event.container))
         if container is None or container.pod.spec.qos is Qos.NONE:
             return b""
         assert isinstance(event, nri_pb2.Event)
         pod, spec = container.pod.spec, container.spec
-        if container.claim and container.claim.pending:
-            reported = messages.size_of(event.container.linux.resources)
-            resize.settle(self._node.books, container, reported)
-        size = messages.resized(spec.size, event.linux_resources, pod.qos)
-        if not spec.cpus:
-            # Whoever else names a cpuset gets it overwritten with the right one.
-            spec.cpus = CpuSet.parse_or_empty(event.linux_resources.cpu.cpus)
-        if container.claim and size.whole_cpus and not container.grant.cpus:
-            return self._once_located(pod, spec, size, partial(self._resize, container, size))
-        return self._resize(container, size, NO_HINTS)
-
-    def _resize(self, container: Container, size: Size, hints: DeviceHints) -> Reply:
-        node, books = self._node, self._node.books
-        if books.containers.get(container.spec.id) is not container:
+        asked = messages.resize_request(event, pod.qos)
+        hints = await self._hints(pod, spec, asked.applied_to(spec.size), container.grant)
+        if engine.books.containers.get(spec.id) is not container:
             return b""  # It exited while we looked for its devices.
-        # kubelet puts the pod's quota back whenever it tries a resize.
-        node.enforcer.invalidate_quota(container.pod.spec.cgroup)
-        try:
-            own = Update(container.spec.id, resize.request(books, container, size, hints))
-            updates = take_updates(books)
-        except Refusal as refusal:
-            raise _refused(refusal) from None
-        finally:
-            node.enforce()
-        return self._after_barrier(messages.updates_reply(updates, own))
+        setting, outcome = engine.resize(container, asked, hints)
+        await engine.enforced(self._timeout * _FOR_BARRIER)
+        return messages.updates_reply(outcome.updates, Update(spec.id, setting))
 
-    def _updated(self, event: Request) -> Reply:
-        node = self._node
-        if container := node.books.containers.get(event.container.id):
+    async def _updated(self, event: EventMessage) -> bytes:
+        if container := self._engine.books.containers.get(event.container.id):
             reported = messages.container_spec(event.container, container.pod.spec, Phase.RUNNING)
-            resize.confirm(node.books, container, reported)
-            node.runtime_wrote(container)
-            node.enforce()
+            self._engine.step(lambda books: resize.confirm(books, container, reported))
         return b""
 
-    def _stop(self, event: Request) -> Reply:
-        books = self._node.books
-        lifecycle.stop(books, event.container.id)
-        updates = take_updates(books)
-        self._node.enforce()
-        return self._after_barrier(messages.updates_reply(updates)) if updates else b""
+    async def _stop(self, event: EventMessage) -> bytes:
+        outcome = self._engine.stop(event.container.id)
+        await self._before_updates(outcome)
+        return messages.updates_reply(outcome.updates)
 
-    def _remove(self, event: Request) -> Reply:
-        if event.container.id in self._node.books.containers:
-            lifecycle.stop(self._node.books, event.container.id)
-            self._node.enforce()
+    async def _remove(self, event: EventMessage) -> bytes:
+        if (container_id := event.container.id) in self._engine.books.containers:
+            self._engine.step(lambda books: lifecycle.stop(books, container_id))
         return b""
+
+    async def _before_updates(self, outcome: Outcome) -> None:
+        """Wait until others have left the CPUs that the reply's updates give away."""
+        if outcome.updates:
+            await self._engine.enforced(self._timeout * _FOR_BARRIER)
 
     def _pod(self, message: nri_pb2.PodSandbox) -> PodSpec:
-        pod = self._node.books.pods.get(messages.pod_uid(message))
+        pod = self._engine.books.pods.get(messages.pod_uid(message))
         return pod.spec if pod and pod.spec.sandbox == message.id else messages.pod_spec(message)
 
-    def _known(self, event: Request, phase: Phase) -> Container | None:
-        """The event's container, which is adopted if we missed its creation."""
-        books, message = self._node.books, event.container
+    def _find_or_adopt(self, event: EventMessage, phase: Phase) -> Container | None:
+        """Return the event's container, which is adopted if we missed its creation."""
+        books, message = self._engine.books, event.container
         container = books.containers.get(message.id)
         if container or message.id in books.ended or message.state == nri_pb2.CONTAINER_STOPPED:
             return container
         pod = self._pod(event.pod)
-        self._node.read_hugepages(pod)
-        container = recovery.adopt(books, pod, messages.container_spec(message, pod, phase))
-        self._node.probe.record_cgroups(container.pod)
-        return container
+        spec = messages.container_spec(message, pod, phase)
+        return self._engine.step(lambda books: recovery.adopt(books, pod, spec))[0]
 
-    def _near(self, pod: PodSpec, spec: ContainerSpec) -> tuple[str, ...]:
-        if not pod.annotations:
-            return ()
-        return read_pod_options(pod.annotations, spec.name, self._node.books.rules).near
-
-    def _once_located(
-        self, pod: PodSpec, spec: ContainerSpec, size: Size, then: Callable[[DeviceHints], Reply]
-    ) -> Reply:
-        node = self._node
+    async def _hints(
+        self, pod: PodSpec, spec: ContainerSpec, size: Size, has: Grant, share: float = _FOR_HINTS
+    ) -> DeviceHints:
+        """Find out where the container's devices are, if that matters."""
+        if not needs_hints(self._engine.books.rules.policy, pod, size, has):
+            return NO_HINTS
+        near = near_names(pod.annotations, spec.name)
+        if (known := self._locator.known(pod, spec, near)) is not None:
+            return known
         try:
-            near = self._near(pod, spec)
-        except Refusal:
-            return then(NO_HINTS)  # The books refuse a bad annotation themselves.
-        if (known := node.locator.known(pod, spec, near)) is not None:
-            return then(known)
+            return await self._locator.find(pod, spec, near, self._timeout * share)
+        except Refusal as refusal:
+            return DeviceHints(refusal=refusal)
 
-        async def find() -> bytes:
-            try:
-                reply = then(await node.locator.find(pod, spec, near, self._timeout * 0.35))
-            except Refusal as refusal:
-                running = spec.id in node.books.containers
-                note_refusal(
-                    node.books, node.books.pod_for(pod), spec.name, size, refusal, resize=running
-                )
-                node.commit()
-                raise _refused(refusal) from None
-            return reply if isinstance(reply, bytes) else await reply
+    async def _hints_for_unplaced(
+        self, pods: dict[str, PodSpec], specs: list[ContainerSpec]
+    ) -> dict[str, DeviceHints]:
+        """Find the devices of the containers that started while we were away, by container id."""
+        policy, searches = self._engine.books.rules.policy, {}
+        for spec in () if self._engine.mode.standby else specs:
+            pod, has = pods[spec.sandbox], Grant(spec.cpus, mems=spec.mems)
+            if needs_hints(policy, pod, spec.size, has):
+                searches[spec.id] = self._hints(pod, spec, spec.size, has, _FOR_ALL_HINTS)
+        found = await asyncio.gather(*searches.values(), return_exceptions=True)
+        pairs = zip(searches, found, strict=True)
+        return {key: hints for key, hints in pairs if isinstance(hints, DeviceHints)}
 
-        return find()
-
-    def _after_barrier(self, reply: bytes) -> Reply:
-        async def wait() -> bytes:
-            await self._node.enforcer.barrier(self._timeout * 0.4)
-            return reply
-
-        return wait() if self._node.enforcer.busy else reply
-
-
-def _refused(refusal: Refusal) -> CallError:
-    scarce = refusal.reason in (Reason.NOT_ENOUGH_CPUS, Reason.NOT_ENOUGH_MEMORY)
-    code = Code.RESOURCE_EXHAUSTED if scarce else Code.FAILED_PRECONDITION
-    return CallError(code, f"{NAME}: {refusal}")
+    def _forget_ended_pods(self, outcome: Outcome) -> None:
+        for pod in outcome.ended:
+            self._locator.forget(pod)

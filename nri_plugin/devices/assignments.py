@@ -19,7 +19,8 @@ from google.protobuf.message import DecodeError, Message
 from nri_plugin.allocation.workload import PodSpec
 from nri_plugin.config.kubelet_files import DEVICE_MANAGER
 from nri_plugin.config.schema import Config
-from nri_plugin.kube.podresources_client import KubeletError, PodResourcesClient
+from nri_plugin.kube.podresources import KubeletError
+from nri_plugin.kube.podresources_client import PodResourcesClient
 from nri_plugin.placement.request import Locality
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.topology.cpuset import EMPTY, LIMIT, NodeSet

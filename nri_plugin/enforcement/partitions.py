@@ -9,15 +9,22 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from nri_plugin.allocation.cgroup_paths import parent
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.cgroup_paths import lineage, parent
+from nri_plugin.allocation.events import Cause
+from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
+from nri_plugin.allocation.settings import partitions
+from nri_plugin.allocation.state import Pod
 from nri_plugin.config.schema import Config, HostIsolation
+from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.store import Stored
 from nri_plugin.placement.policy import CpuOption, Policy
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -34,7 +41,7 @@ def partitions_supported(host_root: Path) -> bool:
 
 
 def wanted_isolation(setting: HostIsolation, policy: Policy) -> HostIsolation:
-    """A partition confines kubelet too, so `auto` makes them only where it has CPUs to itself."""
+    """Resolve `auto`. A partition confines kubelet too, so it needs CPUs that pods cannot use."""
     if setting is not HostIsolation.AUTO:
         return setting
     strict = CpuOption.STRICT_RESERVATION in policy.options
@@ -42,45 +49,52 @@ def wanted_isolation(setting: HostIsolation, policy: Policy) -> HostIsolation:
 
 
 def isolation_level(config: Config, rules: Rules) -> HostIsolation:
+    """Return the isolation that is in force: the one wanted, if the kernel has partitions."""
     level = wanted_isolation(config.host_isolation, rules.policy)
-    if level is not HostIsolation.NONE and not partitions_supported(config.host_root):
-        log.warning(
-            "host processes can run on exclusive CPUs: partitions need Linux %d.%d", *OLDEST_KERNEL
-        )
-        return HostIsolation.NONE
-    return level
+    supported = level is HostIsolation.NONE or partitions_supported(config.host_root)
+    return level if supported else HostIsolation.NONE
 
 
-class Partitions:
+class Partitions(Actuator):
+    """The actuator that makes each started exclusive container's cgroup a partition."""
+
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups = cgroups
-        self.level = HostIsolation.NONE
-        self.kernel_isolated = EMPTY
+        self._level = HostIsolation.NONE
+        self._kernel_isolated = EMPTY
+        self._wanted: dict[str, dict[str, CpuSet]] = {}
+        """By pod, and then by cgroup."""
+        self._release_due = self._claim_due = False
         self._listed: dict[str, CpuSet] = {}
         """What each `cpuset.cpus.exclusive` says, ancestors' included."""
         self._made: dict[str, CpuSet] = {}
-        self.failed: dict[str, str] = {}
-        """Why the kernel would not have these. Only `repair` tries them again."""
+        self._failed: dict[str, str] = {}
+        """Why the kernel would not have these. Only an audit tries them again."""
 
-    @property
-    def in_use(self) -> bool:
-        return self.level is not HostIsolation.NONE or bool(self._listed)
+    def configure(self, config: Config, rules: Rules) -> None:
+        self._level, self._kernel_isolated = isolation_level(config, rules), rules.isolated
+        if self._level is not wanted_isolation(config.host_isolation, rules.policy):
+            log.warning(
+                "host processes can run on exclusive CPUs: partitions need Linux %d.%d",
+                *OLDEST_KERNEL,
+            )
 
-    def discover(self, roots: Iterable[str]) -> None:
-        """Learn what an earlier run left, so that it is kept or cleared like our own."""
-        self._listed, self._made = {}, {}
-        for root in roots:
-            if not self._cgroups[root].exclusive:
-                continue
-            pods = self._cgroups.children(root)
-            containers = [child for pod in pods for child in self._cgroups.children(pod)]
-            for path in (*_lineage(root), *pods, *containers):
-                if cpus := self._cgroups[path].exclusive:
-                    self._listed[path] = cpus
-            self._made |= {path: self._listed[path] for path in containers if path in self._listed}
+    def start_over(self, books: Books) -> None:
+        self._discover(books.roots)
 
-    def shrink(self, wanted: Mapping[str, CpuSet]) -> None:
-        """Give up what is no longer wanted. Do this before anyone else is given those CPUs."""
+    def follow(self, books: Books, outcome: Outcome) -> None:
+        for uid in outcome.records:
+            pod = books.pods.get(uid) if self._level is not HostIsolation.NONE else None
+            before, wanted = self._wanted.pop(uid, {}), partitions(pod) if pod else {}
+            if wanted:
+                self._wanted[uid] = wanted
+            if wanted != before:
+                self._release_due = self._claim_due = True
+
+    def release(self) -> None:
+        if not self._release_due:
+            return
+        self._release_due, wanted = False, self._all_wanted()
         for path, cpus in list(self._made.items()):
             if not cpus & wanted.get(path, EMPTY):
                 self._dissolve(path)
@@ -88,15 +102,50 @@ class Partitions:
         for path in sorted(self._listed, key=len, reverse=True):
             if not self._listed[path] <= totals.get(path, EMPTY):
                 self._list(path, self._listed[path] & totals.get(path, EMPTY))
-        self.failed = {path: why for path, why in self.failed.items() if path in wanted}
+        self._failed = {path: why for path, why in self._failed.items() if path in wanted}
 
-    def grow(self, wanted: Mapping[str, CpuSet]) -> None:
-        """Take what is wanted. Do this once everyone else has left those CPUs."""
-        for path, cpus in wanted.items():
-            if self._made.get(path) != cpus and path not in self.failed:
+    def claim(self) -> None:
+        if not self._claim_due:
+            return
+        self._claim_due = False
+        for path, cpus in self._all_wanted().items():
+            if self._made.get(path) != cpus and path not in self._failed:
                 self._make(path, cpus)
 
-    def is_intact(self, path: str, cpus: CpuSet) -> bool:
+    def audit(self, books: Books, pod: Pod | None) -> Iterator[Drift]:
+        # While a claim is due, others are still leaving the CPUs.
+        if pod is None or self._claim_due or any(claim.pending for claim in pod.claims.values()):
+            return
+        for path, cpus in self._wanted.get(pod.spec.uid, {}).items():
+            if not self._is_intact(path, cpus) and self._cgroups.exists(path):
+                found = self._cgroups[path].partition
+                if self._repair(path, cpus):
+                    yield Drift(path, Cause.PARTITION, f"cpuset.cpus.partition was {found!r}")
+
+    async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
+        self._discover(stored.roots)
+        done = ["dissolved the cpuset partitions"] if self._listed else []
+        self.release()
+        return done
+
+    def _all_wanted(self) -> dict[str, CpuSet]:
+        return {path: cpus for own in self._wanted.values() for path, cpus in own.items()}
+
+    def _discover(self, roots: Iterable[str]) -> None:
+        """Learn what an earlier run left, so that it is kept or cleared like our own."""
+        self._wanted, self._listed, self._made = {}, {}, {}
+        self._release_due = self._claim_due = True
+        for root in roots:
+            if not self._cgroups[root].exclusive:
+                continue
+            pods = self._cgroups.children(root)
+            containers = [child for pod in pods for child in self._cgroups.children(pod)]
+            for path in (*lineage(root), *pods, *containers):
+                if cpus := self._cgroups[path].exclusive:
+                    self._listed[path] = cpus
+            self._made |= {path: self._listed[path] for path in containers if path in self._listed}
+
+    def _is_intact(self, path: str, cpus: CpuSet) -> bool:
         cgroup = self._cgroups[path]
         return (
             cgroup.partition == self._kind(cpus)
@@ -104,24 +153,24 @@ class Partitions:
             and cgroup.effective in (cpus, None)
         )
 
-    def repair(self, path: str, cpus: CpuSet) -> bool:
+    def _repair(self, path: str, cpus: CpuSet) -> bool:
         # On Linux 6.12, reviving an invalid partition in place puts it on all the other CPUs.
         self._dissolve(path)
-        for ancestor in _lineage(parent(path)):
+        for ancestor in lineage(parent(path)):
             self._listed[ancestor] = EMPTY
             siblings = (own for made, own in self._made.items() if made.startswith(f"{ancestor}/"))
             self._list(ancestor, CpuSet.union(siblings) | cpus)
         return self._make(path, cpus)
 
     def _kind(self, cpus: CpuSet) -> str:
-        unbalanced = self.level is HostIsolation.ISOLATED or cpus & self.kernel_isolated
+        unbalanced = self._level is HostIsolation.ISOLATED or cpus & self._kernel_isolated
         return "isolated" if unbalanced else "root"
 
     def _make(self, path: str, cpus: CpuSet) -> bool:
         if not self._cgroups.exists(path):
             return False
         cgroup, error = self._cgroups[path], ""
-        for each in _lineage(path):
+        for each in lineage(path):
             if not cpus <= (listed := self._listed.get(each, EMPTY)):
                 error = error or self._list(each, listed | cpus)
         try:
@@ -129,14 +178,14 @@ class Partitions:
                 cgroup.partition = self._kind(cpus)
         except OSError as failure:
             error = str(failure)
-        if not error and self.is_intact(path, cpus):
+        if not error and self._is_intact(path, cpus):
             self._made[path] = cpus
-            self.failed.pop(path, None)
+            self._failed.pop(path, None)
             return True
         why = error or f"it reads {cgroup.partition!r}, on CPUs {cgroup.effective}"
-        if self.failed.get(path) != why and self._cgroups.exists(path):
+        if self._failed.get(path) != why and self._cgroups.exists(path):
             log.warning("no partition for %s, so host processes can use %s: %s", path, cpus, why)
-        self.failed[path] = why
+        self._failed[path] = why
         self._dissolve(path)  # Its plain cpuset still holds.
         return False
 
@@ -147,7 +196,7 @@ class Partitions:
         self._list(path, EMPTY)
 
     def _list(self, path: str, cpus: CpuSet) -> str:
-        """Return the kernel's objection, if it has one."""
+        """Write `cpuset.cpus.exclusive`, and return the kernel's objection if it has one."""
         try:
             self._cgroups[path].exclusive = cpus
         except OSError as error:
@@ -160,14 +209,9 @@ class Partitions:
         return ""
 
 
-def _lineage(path: str) -> list[str]:
-    """From the top down to the cgroup itself."""
-    return [*_lineage(parent(path)), path] if path else []
-
-
 def _with_ancestors(wanted: Mapping[str, CpuSet]) -> dict[str, CpuSet]:
     totals: dict[str, CpuSet] = {}
     for path, cpus in wanted.items():
-        for each in _lineage(path):
+        for each in lineage(path):
             totals[each] = totals.get(each, EMPTY) | cpus
     return totals

@@ -1,173 +1,194 @@
-"""The books, joined to the host: every decision is stored, enforced and reported from here."""
+"""The engine: every change to the books is a step, whose outcome is stored, enforced and published.
+
+A step never awaits, so no other step, and no reader, sees the books half changed.
+"""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from typing import TypeVar
 
-from nri_plugin.allocation import recovery, resize
+from nri_plugin.allocation import lifecycle, recovery, resize
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.cgroup_paths import USUAL_ROOTS
-from nri_plugin.allocation.events import Event
 from nri_plugin.allocation.new_rules import change_rules
-from nri_plugin.allocation.records import PodRecord, take_unsaved
+from nri_plugin.allocation.outcome import Outcome, conclude
+from nri_plugin.allocation.probe import Probe
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.state import Container
-from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, PodSpec, Qos
+from nri_plugin.allocation.settings import Setting
+from nri_plugin.allocation.state import Container, Pod
+from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, PodSpec, ResizeRequest
 from nri_plugin.config.schema import Config
-from nri_plugin.devices.locator import Locator
-from nri_plugin.enforcement.cpusets import Enforcer
-from nri_plugin.enforcement.notices import Notices
+from nri_plugin.enforcement.actuator import Drift
+from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.enforcement.partitions import isolation_level
 from nri_plugin.engine.health import Health
-from nri_plugin.host.cgroups import Cgroups
-from nri_plugin.host.probe import HostProbe
+from nri_plugin.engine.mode import Mode, Trigger
+from nri_plugin.engine.snapshot import Snapshot, container_views
 from nri_plugin.host.store import Store
-from nri_plugin.host.systemd import Systemd
-from nri_plugin.placement.resources import hugepage_name
-from nri_plugin.topology.cpuset import CpuSet
 
-_PUSH_DELAY_S = 0.005
-"""Far less than the runtime takes from creating a container to starting it."""
+Subscriber = Callable[[Outcome], None]
+"""Is told of every step before the reply, so it should do no more than queue its work."""
+
+_Result = TypeVar("_Result")
+
+log = logging.getLogger(__name__)
 
 
-class Node:
-    def __init__(self, config: Config, rules: Rules) -> None:
+class Engine:
+    """Owns the books and the mode. Anyone may read `books`, but only `step` changes them."""
+
+    def __init__(
+        self, config: Config, rules: Rules, probe: Probe, store: Store, enforcer: Enforcer
+    ) -> None:
+        self.books = Books(rules, probe)
+        self.mode = Mode.STARTING
         self.health = Health()
-        self.on_events: Callable[[Sequence[Event]], None] = lambda events: None
-        self.cgroups = Cgroups(config.host_root)
-        self.probe = HostProbe(self.cgroups, config.host_root)
-        self.books = Books(rules, self.probe)
-        self.enforcer = Enforcer(self.cgroups, Systemd(config.host_root), self.books)
-        self.locator = Locator(config)
-        self.notices = Notices(config.run_dir)
-        self._store = Store(config.run_dir)
-        self._loaded = self._store.load()
-        """What an earlier run stored, until the first Synchronize has put it in the books."""
-        self._synchronized = False
-        self._push_timer: asyncio.TimerHandle | None = None
+        self._store, self._enforcer = store, enforcer
+        self._subscribers: list[Subscriber] = []
         self._configure(config, rules)
 
-    @property
-    def in_charge(self) -> bool:
-        """Whether the books are current, and ours to enforce."""
-        return self.health.connected and not self.health.standby
+    def subscribe(self, subscriber: Subscriber) -> None:
+        self._subscribers.append(subscriber)
 
-    def commit(self) -> None:
-        """Store and report what has been decided. It has to come before the reply."""
-        books = self.books
-        if touched := books.touched:
-            books.touched = {}
-            if changes := take_unsaved(books):
-                self._store.save(changes)
-            for uid, pod in touched.items():
-                if uid not in books.pods:
-                    self.notices.remove(uid)
-                    self.locator.forget(pod.spec)
-                elif pod.spec.annotations:
-                    self.notices.publish(pod)
-            self.enforcer.targets.touched |= touched
-        if events := books.events:
-            books.events = []
-            self.on_events(events)
+    def step(
+        self,
+        change: Callable[[Books], _Result],
+        *,
+        carries_updates: bool = False,
+        enforce_after_reply: bool = False,
+    ) -> tuple[_Result, Outcome]:
+        """Apply `change` to the books; then store, enforce and publish the outcome.
 
-    def enforce(self) -> None:
-        """Commit, and start bringing the cgroups into line."""
-        if self._push_timer:
-            self._push_timer.cancel()
-            self._push_timer = None
-        self.commit()
-        if self._synchronized:
-            self.enforcer.push()
+        If `change` raises, as it does for a refusal, whatever it had entered by then still counts.
+        A step that `carries_updates` takes those owed to the runtime, and its reply must send them.
+        """
+        self.books.begin_step()
+        succeeded = False
+        try:
+            result, succeeded = change(self.books), True
+        finally:
+            outcome = conclude(self.books, with_updates=carries_updates and succeeded)
+            if self.mode.enforcing:
+                self._store.save(outcome.records, outcome.roots)
+                self._enforcer.enforce(self.books, outcome, after_reply=enforce_after_reply)
+            self._publish(outcome)
+        return result, outcome
 
-    def enforce_soon(self) -> None:
-        """Commit, and leave the cgroups until after the reply."""
-        if self.books.touched and not self._push_timer:
-            self._push_timer = asyncio.get_running_loop().call_later(_PUSH_DELAY_S, self.enforce)
-        self.commit()
+    async def enforced(self, limit: float) -> None:
+        """Return once the kernel enforces every step so far, within about `limit` seconds."""
+        await self._enforcer.barrier(limit)
 
-    def runtime_wrote(self, container: Container) -> None:
-        """The runtime has just written its spec over whatever we had set on its cgroup."""
-        self.enforcer.invalidate(container.spec.cgroup)
-        self.books.touch(container.pod, save=False)
+    def create(
+        self, pod: PodSpec, spec: ContainerSpec, hints: DeviceHints
+    ) -> tuple[Setting, Outcome]:
+        """Admit a container, or raise a Refusal. The pool need not move until it starts."""
+        return self.step(
+            lambda books: lifecycle.create(books, pod, spec, hints),
+            carries_updates=True,
+            enforce_after_reply=True,
+        )
 
-    def keep(self, container: Container, cpus: CpuSet) -> None:
-        """Set its must-keep set, or raise a Refusal."""
-        resize.set_keep(self.books, container, cpus)
-        self.commit()
+    def resize(
+        self, container: Container, asked: ResizeRequest, hints: DeviceHints
+    ) -> tuple[Setting, Outcome]:
+        """Accept a resize, or raise a Refusal."""
+        return self.step(
+            lambda books: resize.request(books, container, asked, hints), carries_updates=True
+        )
+
+    def stop(self, container_id: str) -> Outcome:
+        return self.step(lambda books: lifecycle.stop(books, container_id), carries_updates=True)[1]
 
     def synchronize(
         self,
         sandboxes: Iterable[PodSpec],
         containers: Iterable[ContainerSpec],
         hints: Mapping[str, DeviceHints],
-    ) -> None:
-        """Build fresh books from what the runtime runs, and swap them in."""
-        old = self.books
-        books = Books(old.rules, self.probe, old.placer)
-        with self.probe.one_time_limit():
-            recovery.synchronize(books, sandboxes, containers, self.records(), hints)
-        books.ended = old.ended
-        for uid, before in old.pods.items():
-            if pod := books.pods.get(uid):
-                pod.refused = before.refused
-            else:
-                self.locator.forget(before.spec)
-        for pod in books.pods.values():
-            self.probe.record_cgroups(pod)
-        self.books, self._loaded, self._synchronized = books, {}, True
-        self.find_roots()
-        self.notices.remove_all_but(books.touched)
-        self.enforcer.start_over(books)
-        self._store.replace(self.records())
-        books.unsaved.clear()
+    ) -> Outcome:
+        """Replace the books with ones built from what the runtime runs, unless we stand by."""
+        self.health.connections += 1
+        if self.mode.standby:
+            self.mode = self.mode.after(Trigger.SYNCHRONIZED)
+            return self.step(lambda books: None)[1]
+        previous, stored = self.books, self._store.stored
 
-    def stand_by(self) -> None:
-        """Forget everything: kubelet's policy is in charge of these containers now."""
-        self.health.standby, self._synchronized = True, False
-        self.books, self._loaded = Books(self.books.rules, self.probe, self.books.placer), {}
-        self.enforcer.start_over(self.books)
+        def rebuild(books: Books) -> None:
+            with books.probe.one_time_limit():
+                recovery.synchronize(books, sandboxes, containers, stored.pods, hints)
+            recovery.carry_over(books, previous, stored.pods)
+            books.find_roots(stored.roots)
+            self._enforcer.start_over(books)
+            self.mode = self.mode.after(Trigger.SYNCHRONIZED)
 
-    def records(self) -> dict[str, PodRecord]:
-        if not self._synchronized:
-            return self._loaded
-        return {uid: PodRecord.of(pod) for uid, pod in self.books.pods.items() if pod.claims}
+        # Until the new books are whole, nothing of them is stored or enforced.
+        before, self.mode, self.books = self.mode, Mode.STARTING, previous.emptied()
+        try:
+            return self.step(rebuild, carries_updates=True)[1]
+        except Exception:
+            if self.mode is Mode.STARTING:
+                self.mode, self.books = before, previous
+            raise
 
-    def mend_store(self) -> None:
-        if self._store.failing:
-            self._store.replace(self.records())
-        self.health.store_failing = self._store.failing
+    def disconnected(self) -> None:
+        self.mode = self.mode.after(Trigger.CONNECTION_LOST)
 
-    def find_roots(self) -> None:
-        """Without a pod to tell us, look in the usual places. kubelet may start after us."""
-        if not self.books.roots:
-            self.books.roots.update(filter(self.cgroups.exists, USUAL_ROOTS))
-
-    def read_hugepages(self, pod: PodSpec) -> None:
-        if self._page_sizes and pod.qos is Qos.GUARANTEED:
-            limits = {
-                size: self.cgroups.hugepage_limit(pod.cgroup, size) for size in self._page_sizes
-            }
-            pod.hugepages = {hugepage_name(size): limit for size, limit in limits.items() if limit}
-
-    def change(self, config: Config, rules: Rules) -> None:
+    def reconfigure(self, config: Config, rules: Rules) -> None:
         """Follow a new config, or a machine that has changed."""
         self._configure(config, rules)
-        change_rules(self.books, rules)
-        self.enforce()
+        with self.books.probe.one_time_limit():
+            self.step(lambda books: change_rules(books, rules))
 
-    def _configure(self, config: Config, rules: Rules) -> None:
-        self.config = self.locator.config = config
-        partitions = self.enforcer.partitions
-        partitions.level = self.health.isolation = isolation_level(config, rules)
-        partitions.kernel_isolated = rules.isolated
-        nodes = rules.machine.numa.values()
-        self._page_sizes = {
-            size for node in nodes for size, pages in node.hugepages.items() if pages
-        }
+    async def stand_by(self) -> None:
+        """Leave the containers to kubelet's static policy. Raises Unreachable."""
+        previous, self.books = self.books, self.books.emptied()
+        self.mode = self.mode.after(Trigger.STATIC_POLICY_ON)
+        self.step(lambda books: recovery.carry_over(books, previous, {}))
+        self._enforcer.stop()
+        # Our settings on the pods' cgroups would override the cpusets that kubelet gives.
+        await self._enforcer.undo(self._store.stored, for_good=False)
+        self._store.save({}, roots=frozenset())
+
+    def take_over(self) -> None:
+        """End a standby. The next Synchronize makes the engine active."""
+        self.mode = self.mode.after(Trigger.STATIC_POLICY_OFF)
+
+    def audit(self, pod: Pod | None) -> list[Drift]:
+        """Read back and repair one pod's settings, or for None those of the node and the store."""
+        if pod is None:
+            self._store.mend()
+        return self._enforcer.audit(self.books, pod)
+
+    def snapshot(self) -> Snapshot:
+        books = self.books
+        return Snapshot(
+            time=books.probe.now(),
+            mode=self.mode,
+            health=copy(self.health),
+            isolation=self._isolation,
+            store_failing=self._store.failing,
+            rules=books.rules,
+            taken=books.taken,
+            pool=books.pool,
+            free=books.free,
+            held=books.held,
+            containers=container_views(books),
+            holds=tuple((pod.ref(hold.name), hold.grant.cpus) for hold, pod in books.holds.items()),
+            refusals=tuple(each for pod in books.pods.values() for each in pod.refused.values()),
+        )
 
     async def close(self) -> None:
-        """Every setting stays: containers keep their CPUs while we are away."""
-        self.enforce()
-        await self.enforcer.close()
+        await self._enforcer.close()
         self._store.close()
+
+    def _configure(self, config: Config, rules: Rules) -> None:
+        self.config, self._isolation = config, isolation_level(config, rules)
+        self._enforcer.configure(config, rules)
+
+    def _publish(self, outcome: Outcome) -> None:
+        for subscriber in self._subscribers:
+            try:
+                subscriber(outcome)
+            except Exception:
+                log.exception("a subscriber failed")  # The decision stands all the same.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from functools import lru_cache
-from pathlib import Path
 
 from cgroupspy.controllers import Controller
 from cgroupspy.interfaces import BaseFileInterface
@@ -16,6 +15,7 @@ from cgroupspy.nodes import Node
 from nri_plugin.allocation.cgroup_paths import parent
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -43,7 +43,7 @@ class _CpuMax(BaseFileInterface):  # type: ignore[misc]
 
 
 class Cgroup(Controller):  # type: ignore[misc]
-    """The files that we use. cgroupspy's own controllers know only v1's."""
+    """One cgroup's files. cgroupspy's own controllers know only those of cgroup v1."""
 
     cpus: CpuSet | None = _CpuList("cpuset.cpus")
     mems: CpuSet | None = _CpuList("cpuset.mems")
@@ -63,24 +63,18 @@ class Cgroup(Controller):  # type: ignore[misc]
         return b"%b/%b" % (self.node.name, filename)
 
     def get_property(self, filename: bytes) -> str | None:
+        """Read a file, or return None where cgroupspy would raise."""
         return read_text(self.filepath(filename))
 
     def set_property(self, filename: bytes, value: object) -> None:
-        path = self.filepath(filename)
-        try:
-            descriptor = os.open(path, os.O_WRONLY)
-        except FileNotFoundError:
-            if filename == b"cpuset.cpus" and os.path.isdir(self.node.name):
-                self._parent.enable_cpuset()
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
-        # Where the tree is made of ordinary files, truncating first would show a reader none.
-        try:
-            os.ftruncate(descriptor, os.write(descriptor, f"{value}\n".encode()))
-        finally:
-            os.close(descriptor)
+        missing = filename == b"cpuset.cpus" and not os.access(self.filepath(filename), os.F_OK)
+        if missing and os.path.isdir(self.node.name):
+            self._parent.enable_cpuset()
+        # Without the newline, an empty value would be no write at all.
+        super().set_property(filename, f"{value}\n")
 
     def enable_cpuset(self) -> None:
-        """For its children. The QoS cgroups have no cpuset files until a container has run."""
+        """Give its children cpuset files, which the QoS cgroups lack until a container has run."""
         if "cpuset" not in (self.subtree_control or ""):
             if self._path:
                 self._parent.enable_cpuset()
@@ -95,8 +89,11 @@ _cgroup_at = lru_cache(maxsize=512)(Cgroup)
 
 
 class Cgroups:
-    def __init__(self, host_root: Path) -> None:
-        self.mount = str(host_root / "sys/fs/cgroup")
+    """The whole tree."""
+
+    def __init__(self, host: HostPaths) -> None:
+        self.host = host
+        self.mount = str(host.ours("/sys/fs/cgroup"))
 
     def __getitem__(self, path: str) -> Cgroup:
         return _cgroup_at(self.mount, path)
@@ -115,7 +112,7 @@ class Cgroups:
         return "populated 0" in (self[path].events or "")
 
     def hugepage_limit(self, path: str, page_bytes: int) -> int:
-        """In bytes; 0 where there is no limit."""
+        """Return the limit in bytes, or 0 where there is none."""
         shift, unit = next(
             each for each in ((30, "G"), (20, "M"), (10, "K")) if page_bytes >> each[0]
         )
@@ -123,11 +120,11 @@ class Cgroups:
         return int(text) if text.isdecimal() and int(text) < _NO_LIMIT_BYTES else 0
 
     def write(self, path: str, setting: Setting) -> None:
-        """Raises OSError."""
+        """Write a setting to the cgroup's files. Raises OSError."""
         cgroup = self[path]
-        if setting.cpus.mask:
+        if setting.cpus:
             cgroup.cpus = setting.cpus
-        if setting.mems.mask:
+        if setting.mems:
             cgroup.mems = setting.mems
         if setting.quota:
             cgroup.quota = setting.quota, setting.period

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from enum import IntEnum
+from weakref import WeakKeyDictionary
 
-from nri_plugin.allocation.state import Pod
-from nri_plugin.allocation.workload import ContainerSpec, Phase, PodSpec, Seen
+from nri_plugin.allocation.state import Container, Pod
+from nri_plugin.allocation.workload import ContainerSpec, Phase, PodSpec
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.kernelfile import read_text
+from nri_plugin.placement.resources import hugepage_name
 from nri_plugin.topology.cpuset import CpuSet
 
 SCAN_SECONDS = 0.4
@@ -20,37 +23,64 @@ SCAN_SECONDS = 0.4
 _ALLOWED = re.compile(r"^Cpus_allowed_list:(.*)", re.MULTILINE)
 
 
+class _Seen(IntEnum):
+    """How much of a cgroup there is.
+
+    Only a step down proves an exit: under Kata a container never has a cgroup, and under gVisor
+    it has an empty one.
+    """
+
+    ABSENT = 0
+    EMPTY = 1
+    POPULATED = 2
+
+
 class HostProbe:
-    def __init__(self, cgroups: Cgroups, host_root: Path) -> None:
-        self._cgroups = cgroups
-        self._proc = str(host_root / "proc")
+    """The real `Probe`, which documents each method."""
+
+    def __init__(self, host: HostPaths) -> None:
+        self._cgroups = Cgroups(host)
+        self._proc = str(host.ours("/proc"))
+        self._most_seen: WeakKeyDictionary[Pod | Container, _Seen] = WeakKeyDictionary()
         self._seconds_left: float | None = None
 
     def now(self) -> float:
         return time.time()
 
-    def has_vanished(self, spec: PodSpec | ContainerSpec) -> bool:
-        """Whether its cgroup is gone, having been there at an earlier call."""
-        if spec.cgroup and self._cgroups.exists(spec.cgroup):
-            spec.seen = max(spec.seen, Seen.EXISTED)
-            return False
-        return spec.seen is not Seen.NEVER
-
-    def has_exited(self, container: ContainerSpec) -> bool:
-        if container.phase is Phase.CREATED:
-            return False
-        if self.has_vanished(container):
-            return True
-        if container.seen and not self._cgroups.is_empty(container.cgroup):
-            container.seen = Seen.POPULATED
-            return False
-        return container.seen is Seen.POPULATED
+    def exists(self, cgroup: str) -> bool:
+        return bool(cgroup) and self._cgroups.exists(cgroup)
 
     def record_cgroups(self, pod: Pod) -> None:
-        """See it and its containers now, so as to miss them later."""
-        self.has_vanished(pod.spec)
+        self._look_at_pod(pod)
         for container in pod.containers.values() if pod.claims else ():
-            self.has_exited(container.spec)
+            if not self.has_seen_running(container):
+                self._look_at_container(container)
+
+    def has_vanished(self, pod: Pod) -> bool:
+        return self._look_at_pod(pod) < self._most_seen[pod]
+
+    def has_exited(self, container: Container) -> bool:
+        return self._look_at_container(container) < self._most_seen[container]
+
+    def has_seen_running(self, container: Container) -> bool:
+        return self._most_seen.get(container) is _Seen.POPULATED
+
+    def _look_at_pod(self, pod: Pod) -> _Seen:
+        return self._remember(pod, _Seen.EMPTY if self.exists(pod.spec.cgroup) else _Seen.ABSENT)
+
+    def _look_at_container(self, container: Container) -> _Seen:
+        spec, seen = container.spec, _Seen.ABSENT
+        if spec.phase is not Phase.CREATED and self.exists(spec.cgroup):
+            seen = _Seen.EMPTY if self._cgroups.is_empty(spec.cgroup) else _Seen.POPULATED
+        return self._remember(container, seen)
+
+    def _remember(self, owner: Pod | Container, seen: _Seen) -> _Seen:
+        self._most_seen[owner] = max(seen, self._most_seen.get(owner, _Seen.ABSENT))
+        return seen
+
+    def hugepages_of(self, pod: PodSpec, page_sizes: Iterable[int]) -> Mapping[str, int]:
+        limits = {size: self._cgroups.hugepage_limit(pod.cgroup, size) for size in page_sizes}
+        return {hugepage_name(size): limit for size, limit in limits.items() if limit}
 
     def cpuset_of(self, container: ContainerSpec) -> CpuSet | None:
         return self._cgroups[container.cgroup].cpus if container.cgroup else None
@@ -61,7 +91,7 @@ class HostProbe:
 
     @contextmanager
     def one_time_limit(self) -> Iterator[None]:
-        """For a reply that may shrink many containers. Each gets half of the time that is left."""
+        """Share one time limit between searches. Each gets half of the time that is left."""
         self._seconds_left = SCAN_SECONDS
         try:
             yield
@@ -100,7 +130,7 @@ class HostProbe:
 
 
 def _from_both_ends(threads: Iterable[int]) -> Iterator[int]:
-    """If time runs out, the oldest and the newest threads are the likeliest to be pinned."""
+    """Yield the oldest and the newest threads first, which are the likeliest to be pinned."""
     ordered = sorted(threads)
     for at in range(len(ordered)):
         yield ordered[-1 - at // 2 if at % 2 else at // 2]

@@ -1,4 +1,4 @@
-"""systemd: unit properties over D-Bus, and readiness notifications.
+"""Sets properties of systemd's units, over D-Bus.
 
 systemd rewrites a unit's cgroup files from its properties at every reload, and whenever kubelet
 or runc sets any other property. Only a property lasts.
@@ -7,11 +7,9 @@ or runc sets any other property. Only a property lasts.
 from __future__ import annotations
 
 import asyncio
-import os
-import socket
+import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 
 from jeepney import (
     AuthenticationError,
@@ -24,6 +22,7 @@ from jeepney.io.asyncio import DBusRouter, open_dbus_router
 from jeepney.io.common import RouterClosed
 
 from nri_plugin.allocation.settings import UNLIMITED, Setting
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.topology.cpuset import CpuSet
 
 Properties = list[tuple[str, tuple[str, object]]]
@@ -35,6 +34,8 @@ _INFINITY = 2**64 - 1
 _CALLS_AT_ONCE = 64
 """The bus allows a connection 128 unanswered calls."""
 _GIVE_UP_S = 30
+_PODS = re.compile(r"kubepods-|^(cri-containerd|crio)-")
+_SET = re.compile(r"^AllowedCPUs=[0-9]", re.MULTILINE)
 
 
 class Unreachable(Exception):
@@ -62,9 +63,12 @@ def _bitmask(numbers: CpuSet) -> tuple[str, bytes]:
 
 
 class Systemd:
-    def __init__(self, host_root: Path) -> None:
-        self._running = (host_root / "run/systemd/system").is_dir()
-        self._bus = host_root / "run/dbus/system_bus_socket"
+    """A connection to systemd, opened when it is first needed and again after a failure."""
+
+    def __init__(self, host: HostPaths) -> None:
+        self._run = host.ours("/run/systemd")
+        self._running = (self._run / "system").is_dir()
+        self._bus = host.ours("/run/dbus/system_bus_socket")
         self._connection = AsyncExitStack()
         self._router: DBusRouter | None = None
 
@@ -103,20 +107,15 @@ class Systemd:
                 errors[cgroup] = str(error)
         return errors
 
+    def remove_cleared_cpusets(self) -> None:
+        """Remove the drop-ins that systemd has kept for pods' units whose cpuset was cleared."""
+        for directory in ("transient", "system.control"):
+            for drop_in in (self._run / directory).glob("*.d/50-AllowedCPUs.conf"):
+                with suppress(OSError):
+                    if _PODS.search(drop_in.parent.name) and not _SET.search(drop_in.read_text()):
+                        drop_in.unlink()
+
     async def close(self) -> None:
         self._router = None
         with suppress(OSError, EOFError):
             await self._connection.aclose()
-
-
-def notify(message: str) -> None:
-    """Tell the service manager that started us, if one did."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            manager.setblocking(False)
-            manager.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
-
-
-def watchdog_seconds() -> float | None:
-    microseconds = os.environ.get("WATCHDOG_USEC", "")
-    return int(microseconds) / 1e6 if microseconds.isdecimal() else None

@@ -66,7 +66,7 @@ class Unavailable(Exception):
 
 
 class Archive:
-    """Entries are JSON objects with an `id` and a `subject`. One written again moves to the end."""
+    """The table of entries: JSON objects with an `id` and a `subject`, the latest written last."""
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / FILE_NAME
@@ -92,7 +92,7 @@ class Archive:
         await self._submit(write)
 
     async def read(self, prefix: str, older_than: int) -> AsyncGenerator[list[bytes], None]:
-        """Pages of entries whose subjects start so, newest first, from behind that id if any."""
+        """Yield pages of the entries under `prefix`, newest first, after the id `older_than`."""
         (before,) = await self._ask(_FIND, older_than) if older_than else (_LAST_POSITION,)
         while before:
             lowest, page = await self._ask(_READ, before, prefix, _PAGE_ROWS)

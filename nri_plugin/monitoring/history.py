@@ -14,10 +14,11 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from nri_plugin.allocation.events import Event
-from nri_plugin.control.client import MAX_EVENTS
+from nri_plugin.errors import Trouble
 from nri_plugin.monitoring.archive import PATIENCE_S, Archive, Unavailable
-from nri_plugin.pacing import paced
 
+MAX_EVENTS = 500
+"""In one answer: the daemon keeps the memory that its largest answer took."""
 IN_MEMORY = 500
 MAX_UNSAVED = 2000
 """Memory holds up to this many, while the disk lacks them."""
@@ -81,6 +82,8 @@ class Found(NamedTuple):
 
 
 class History:
+    """Folds repeated events into entries, saves them behind the replies, and finds them."""
+
     def __init__(self, state_dir: Path) -> None:
         self._archive = Archive(state_dir)
         self._entries: OrderedDict[int, Entry] = OrderedDict()
@@ -91,15 +94,15 @@ class History:
         self._last_id = self._last_forgotten = time.time_ns() // 1000
         self._unsaved: dict[int, Entry] = {}
         self._changed = asyncio.Event()
-        self._trouble = ""
+        self._trouble = Trouble()
 
     @property
     def failing(self) -> bool:
         return bool(self._trouble)
 
     def add(self, event: Event) -> Entry | None:
-        """Return its entry if it is news, and None if it is a repeat."""
-        subject, message = event.subject[:MAX_TEXT], event.message[:MAX_TEXT]
+        """Add an event. Return its entry if it is news, and None if it is a repeat."""
+        subject, message = str(event.subject)[:MAX_TEXT], event.message[:MAX_TEXT]
         cpus, key = str(event.cpus), (subject, event.kind, event.reason)
         entry = self._newest.get(key)
         if entry and (
@@ -156,13 +159,13 @@ class History:
             start, older_than = ids.index(older_than) + 1, 0
         elif older_than:
             start = len(recent)
-        async for entry in paced(recent[start:]):
+        for entry in recent[start:]:
             yield entry
         if memory_suffices:
             return
         given = set(ids)  # The disk has these too, perhaps in an older state.
         async for page in self._archive.read(query.subject, older_than):
-            async for encoded in paced(page):
+            for encoded in page:
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     if (entry := _decode(encoded)).id not in given:
                         yield entry
@@ -198,14 +201,12 @@ class History:
         except Unavailable as error:
             self._report(str(error))
             return
-        self._report("")
+        if self._trouble.ends():
+            log.info("the history is being written again")
         for entry, count in zip(batch, counts, strict=True):
             if entry.count == count:  # Otherwise it has been repeated since.
                 self._unsaved.pop(entry.id, None)
 
     def _report(self, trouble: str) -> None:
-        if trouble and trouble != self._trouble:
+        if self._trouble.begins(trouble):
             log.error("cannot write %s (%s); keeping events in memory", self._archive.path, trouble)
-        elif self._trouble and not trouble:
-            log.info("the history is being written again")
-        self._trouble = trouble

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
-from nri_plugin.pacing import REST_S, paced
+from nri_plugin.pacing import REST_S
 
 MAX_CONNECTIONS = 16
 CLIENT_TIMEOUT_S = 5.0
@@ -28,8 +28,10 @@ class Endpoint(NamedTuple):
 
 
 class Listener:
-    def __init__(self, listening: socket.socket, service: Endpoint) -> None:
-        self._listening, self._service = listening, service
+    """Accepts connections on a socket, and gives each request to the endpoint."""
+
+    def __init__(self, listening: socket.socket, endpoint: Endpoint) -> None:
+        self._listening, self._endpoint = listening, endpoint
         self._talks: set[asyncio.Task[None]] = set()
         self._idle: list[asyncio.Task[None]] = []
         """Those that wait for their client, longest first."""
@@ -58,7 +60,7 @@ class Listener:
         talk.add_done_callback(lambda _: connection.close())
 
     async def _make_room(self) -> None:
-        """Idle clients cannot shut others out. A flood waits in the kernel's backlog."""
+        """Drop the idlest clients until the limit holds. A flood waits in the kernel's backlog."""
         await asyncio.sleep(REST_S)
         while len(self._talks) > MAX_CONNECTIONS:
             if self._idle:
@@ -70,11 +72,9 @@ class Listener:
             with suppress(OSError):  # TimeoutError is one.
                 async with self._waiting_for_client():
                     request = await self._read(connection)
-                answer = memoryview(await self._service.answer(request, connection))
+                answer = await self._endpoint.answer(request, connection)
                 async with self._waiting_for_client():
-                    async for start in paced(range(0, len(answer), _CHUNK_BYTES)):
-                        chunk = answer[start : start + _CHUNK_BYTES]
-                        await asyncio.get_running_loop().sock_sendall(connection, chunk)
+                    await asyncio.get_running_loop().sock_sendall(connection, answer)
         except Exception:
             log.exception("cannot answer a client")
 
@@ -90,7 +90,7 @@ class Listener:
             self._idle.remove(talk)
 
     async def _read(self, connection: socket.socket) -> bytes:
-        terminator, max_bytes, _ = self._service
+        terminator, max_bytes, _ = self._endpoint
         received = bytearray()
         while len(received) <= max_bytes:
             more = await asyncio.get_running_loop().sock_recv(connection, _CHUNK_BYTES)

@@ -1,36 +1,23 @@
-"""Prometheus metrics, read from the daemon's state at each scrape."""
+"""The Prometheus metrics that are read from a snapshot at each scrape."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate, chain, islice
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
 
-from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from nri_plugin import __version__
-from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.events import Kind
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.events import ContainerRef
 from nri_plugin.config.schema import HostIsolation
-from nri_plugin.engine.engine import Node
-from nri_plugin.engine.health import Health
-from nri_plugin.engine.snapshot import Census, take_census
-from nri_plugin.monitoring.counters import BUCKETS, Counters
+from nri_plugin.engine.snapshot import Snapshot
+from nri_plugin.monitoring.counters import NAMESPACE
 from nri_plugin.monitoring.history import History
-from nri_plugin.pacing import REST_S, paced
-from nri_plugin.placement.alignment import largest_free_blocks
 from nri_plugin.wording import printable
 
-PREFIX = "nri_cpuset_"
-
-HELP = {
-    "allocation_events_total": "Allocation events, repeats included.",
-    "alignments_total": "Placements, by whether they span as few groups as their size needs.",
-    "drift_repairs_total": "Cgroup settings that the self-check found wrong and put back.",
-    "connections_total": "Times that the daemon has synchronized with the runtime.",
-    "request_duration_seconds": "Time from reading an NRI request to writing its reply.",
+GAUGES = {
     "exclusive_cpus": "CPUs that containers have to themselves.",
     "free_cpus": "CPUs that an exclusive container could get, held ones included.",
     "shared_cpus": "CPUs in the shared pool.",
@@ -53,164 +40,93 @@ HELP = {
     "build_info": "The versions of the daemon, Python and the runtime.",
 }
 
-_PROCESS = ProcessCollector(registry=None)
-_SAMPLES_A_PIECE = 6
 _LONGEST_NAME = 253  # Kubernetes allows no more.
-_UPPER_BOUNDS = (*map(str, BUCKETS), "+Inf")
+_NAMES = ("namespace", "pod", "container")
 
 
-class _Sample(NamedTuple):
-    value: float
-    labels: Mapping[str, str] = {}
-    suffix: str = ""
+class SnapshotCollector(Collector):
+    """Takes one snapshot for each scrape, so that all its values are of the same moment."""
+
+    def __init__(self, take_snapshot: Callable[[], Snapshot], history: History) -> None:
+        self._take_snapshot, self._history = take_snapshot, history
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._take_snapshot()
+        yield from _daemon(snapshot)
+        yield _gauge("history_failing", self._history.failing)
+        yield from _pools(snapshot)
+        yield from _containers(snapshot)
 
 
-def _family(name: str, samples: Iterable[_Sample], kind: str = "gauge") -> Iterator[Metric]:
-    """In pieces that are each quick to make and to print. `render_metrics` joins them."""
-    if name.endswith("_total"):
-        kind = "counter"
-    rest = iter(samples)
-    while some := list(islice(rest, _SAMPLES_A_PIECE)):
-        piece = Metric(PREFIX + name.removesuffix("_total"), HELP[name], kind)
-        for value, labels, suffix in some:
-            piece.add_sample(PREFIX + name + suffix, dict(labels), value)
-        yield piece
+def _daemon(snapshot: Snapshot) -> Iterator[Metric]:
+    health = snapshot.health
+    yield CounterMetricFamily(
+        f"{NAMESPACE}_connections",
+        "Times that the daemon has synchronized with the runtime.",
+        health.connections,
+    )
+    yield _gauge("connected", snapshot.mode.connected)
+    yield _gauge("standby", snapshot.mode.standby)
+    yield _gauge("overlapping_cpus", health.overlapping_cpus)
+    yield _gauge("last_self_check_timestamp_seconds", health.last_check)
+    yield _gauge("store_failing", snapshot.store_failing)
+    yield _gauge("config_rejected", health.config_rejected)
+    levels = [each for each in HostIsolation if each is not HostIsolation.AUTO]
+    yield _by("host_isolation", "level", {each: each is snapshot.isolation for each in levels})
+    build = __version__, platform.python_version(), _label(health.runtime)
+    yield _series("build_info", ("version", "python", "runtime"), {build: 1})
 
 
-def _single(values: Mapping[str, float]) -> Iterator[Metric]:
-    for name, value in values.items():
-        yield from _family(name, [_Sample(value)])
+def _pools(snapshot: Snapshot) -> Iterator[Metric]:
+    yield _gauge("shared_cpus", len(snapshot.pool))
+    yield _gauge("reserved_cpus", len(snapshot.rules.reserved))
+    yield _gauge("held_cpus", len(snapshot.held))
+    nodes = snapshot.rules.machine.cpus_by_node.items()
+    for name, cpus in (("exclusive_cpus", snapshot.taken), ("free_cpus", snapshot.free)):
+        yield _by(name, "numa_node", {str(node): len(cpus & own) for node, own in nodes})
+    yield _by("largest_free_block_cpus", "level", snapshot.largest_free_blocks)
 
 
-def _by(name: str, label: str, values: Mapping[str, float]) -> Iterator[Metric]:
-    return _family(name, (_Sample(value, {label: key}) for key, value in values.items()))
+def _containers(snapshot: Snapshot) -> Iterator[Metric]:
+    containers, shared = snapshot.containers, snapshot.shared
+    yield _gauge("degraded_containers", sum(bool(each.conditions) for each in containers))
+    yield _gauge("shared_requested_cpus", sum(each.millicpus for each in shared) / 1000)
+    counts = {"exclusive": len(containers) - len(shared), "shared": len(shared)}
+    yield _by("containers", "pool", counts)
+    # A pod and its replacement can share a name. As keys, they make one series and not two.
+    cpusets = {
+        (*_names(each.ref), str(each.grant.active), str(each.grant.mems)): 1
+        for each in containers
+        if each.grant.cpus
+    }
+    yield _series("container_cpuset_info", (*_NAMES, "cpus", "mems"), cpusets)
+    ages = {
+        (*_names(each.ref), each.operation, each.obstacle.reason): max(
+            snapshot.time - each.since, 0
+        )
+        for each in reversed(snapshot.refusals)
+    }
+    yield _series("container_refused_seconds", (*_NAMES, "operation", "reason"), ages)
+
+
+def _gauge(name: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"{NAMESPACE}_{name}", GAUGES[name], value)
+
+
+def _by(name: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _series(name, (label,), {(key,): value for key, value in values.items()})
+
+
+def _series(name: str, labels: tuple[str, ...], values: Mapping[tuple[str, ...], float]) -> Metric:
+    family = GaugeMetricFamily(f"{NAMESPACE}_{name}", GAUGES[name], labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def _names(ref: ContainerRef) -> tuple[str, ...]:
+    return _label(ref.namespace), _label(ref.pod), _label(ref.container)
 
 
 def _label(untrusted: str) -> str:
     return printable(untrusted[:_LONGEST_NAME])
-
-
-def _names(pod: Pod, container: str) -> dict[str, str]:
-    namespace, name = _label(pod.spec.namespace), _label(pod.spec.name)
-    return {"namespace": namespace, "pod": name, "container": _label(container)}
-
-
-def _distinct(samples: Iterable[_Sample]) -> Iterator[_Sample]:
-    """A pod and its replacement can share a name, and Prometheus rejects a series given twice."""
-    seen = set()
-    for sample in samples:
-        if (key := tuple(sample.labels.values())) not in seen:
-            seen.add(key)
-            yield sample
-
-
-def _counts(counters: Counters) -> Iterator[Metric]:
-    events = list(counters.events.items())
-    yield from _family(
-        "allocation_events_total",
-        (_Sample(n, {"event": kind, "reason": reason}) for (kind, reason), n in events),
-    )
-    repairs = sum(n for (kind, _), n in events if kind == Kind.DRIFT_REPAIRED)
-    yield from _single({"drift_repairs_total": repairs})
-    alignments = [
-        _Sample(n, {"boundary": boundary, "aligned": str(aligned).lower()})
-        for (boundary, aligned), n in counters.alignments.items()
-    ]
-    yield from _family("alignments_total", alignments)
-    yield from _family("request_duration_seconds", _durations(counters), "histogram")
-
-
-def _durations(counters: Counters) -> Iterator[_Sample]:
-    for method, histogram in list(counters.durations.items()):
-        counts, seconds = list(accumulate(histogram.counts)), histogram.seconds
-        for bound, count in zip(_UPPER_BOUNDS, counts, strict=True):
-            yield _Sample(count, {"method": method, "le": bound}, "_bucket")
-        yield _Sample(counts[-1], {"method": method}, "_count")
-        yield _Sample(seconds, {"method": method}, "_sum")
-
-
-def _pools(books: Books) -> Iterator[Metric]:
-    rules, taken, free = books.rules, books.taken, books.free
-    sizes = {"shared": books.pool, "reserved": rules.reserved, "held": books.held}
-    yield from _single({f"{name}_cpus": len(cpus) for name, cpus in sizes.items()})
-    for name, cpus in (("exclusive_cpus", taken), ("free_cpus", free)):
-        by_node = {str(node): len(cpus & own) for node, own in rules.machine.cpus_by_node.items()}
-        yield from _by(name, "numa_node", by_node)
-    yield from _by(
-        "largest_free_block_cpus",
-        "level",
-        largest_free_blocks(books.rules.machine, books.free - books.rules.isolated),
-    )
-
-
-def _containers(census: Census, now: float) -> Iterator[Metric]:
-    yield from _single({"degraded_containers": census.degraded})
-    yield from _single({"shared_requested_cpus": census.shared_millicpus / 1000})
-    counts = {"exclusive": len(census.containers) - census.shared, "shared": census.shared}
-    yield from _by("containers", "pool", counts)
-    cpusets = (
-        _Sample(1, _names(c.pod, c.spec.name) | {"cpus": str(g.active), "mems": str(g.mems)})
-        for c, g in census.grants.items()
-        if g.cpus.mask
-    )
-    yield from _family("container_cpuset_info", _distinct(cpusets))
-    refusals = (
-        _Sample(
-            max(now - each.refused.since, 0),
-            _names(each.pod, each.container)
-            | {"operation": each.operation, "reason": each.refused.refusal.reason},
-        )
-        for each in census.refusals
-    )
-    yield from _family("container_refused_seconds", _distinct(refusals))
-
-
-def _condition(health: Health, history: History) -> Iterator[Metric]:
-    yield from _single(
-        {
-            "connected": health.connected,
-            "connections_total": health.connections,
-            "standby": health.standby,
-            "overlapping_cpus": health.overlapping_cpus,
-            "last_self_check_timestamp_seconds": health.last_check,
-            "store_failing": health.store_failing,
-            "history_failing": history.failing,
-            "config_rejected": health.config_rejected,
-        }
-    )
-    levels = [each.value for each in HostIsolation if each is not HostIsolation.AUTO]
-    yield from _by("host_isolation", "level", {e: e == health.isolation for e in levels})
-    build = {
-        "version": __version__,
-        "python": platform.python_version(),
-        "runtime": _label(health.runtime),
-    }
-    yield from _family("build_info", [_Sample(1, build)])
-
-
-class _Collector(NamedTuple):
-    """Of one piece, since `generate_latest` prints all that it is given in one go."""
-
-    piece: Metric
-
-    def collect(self) -> list[Metric]:
-        return [self.piece]
-
-
-async def render_metrics(node: Node, counters: Counters, history: History) -> bytes:
-    books = node.books
-    pieces = chain(
-        _PROCESS.collect(),
-        _condition(node.health, history),
-        _pools(books),
-        _containers(await take_census(books), books.probe.now()),
-        _counts(counters),
-    )
-    parts, previous = [], ""
-    # With rests, since whoever reaches the port may ask.
-    async for piece in paced(pieces, REST_S):
-        text = generate_latest(_Collector(piece))
-        # A family has its HELP and TYPE lines once.
-        parts.append(text.split(b"\n", 2)[2] if piece.name == previous else text)
-        previous = piece.name
-    return b"".join(parts)

@@ -8,7 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
-from nri_plugin.engine.health import Health
+from nri_plugin.engine.mode import Mode
+from nri_plugin.errors import Trouble
 from nri_plugin.monitoring.listener import Endpoint, Listener
 
 MAX_REQUEST_BYTES = 8 << 10
@@ -16,13 +17,22 @@ RETRY_S = 2.0
 
 _PLAIN = "text/plain; charset=utf-8"
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
+_HEALTH = {
+    Mode.ACTIVE: b"ok\n",
+    Mode.STANDBY: b"ok, standing by\n",
+    Mode.STARTING: b"not connected: waiting for the runtime\n",
+    Mode.DISCONNECTED: b"not connected: the connection to the runtime was lost\n",
+    Mode.STANDBY_DISCONNECTED: b"not connected: waiting for the runtime\n",
+}
 
 log = logging.getLogger(__name__)
 
 
 class Web:
-    def __init__(self, health: Health, metrics: Callable[[], Awaitable[bytes]]) -> None:
-        self._health, self._metrics = health, metrics
+    """A small HTTP server, which keeps trying if its port is taken."""
+
+    def __init__(self, mode: Callable[[], Mode], metrics: Callable[[], Awaitable[bytes]]) -> None:
+        self._mode, self._metrics = mode, metrics
         self.tried = asyncio.Event()
         """Set once the first attempt to listen has ended."""
 
@@ -33,13 +43,13 @@ class Web:
         await Listener(listening, Endpoint(b"\r\n\r\n", MAX_REQUEST_BYTES, self._answer)).run()
 
     async def _listen(self, host: str, port: int) -> socket.socket:
-        family, complaint = socket.AF_INET6 if ":" in host else socket.AF_INET, ""
+        family, trouble = socket.AF_INET6 if ":" in host else socket.AF_INET, Trouble()
         while True:
             try:
                 # In a thread, since a name has to be resolved.
                 return await asyncio.to_thread(socket.create_server, (host, port), family=family)
             except OSError as error:
-                if complaint != (complaint := str(error.strerror).partition(" (")[0]):
+                if trouble.begins(complaint := str(error.strerror).partition(" (")[0]):
                     where = _address(host, port)
                     log.error("cannot serve metrics on %s: %s; will keep trying", where, complaint)
             self.tried.set()
@@ -59,15 +69,10 @@ class Web:
             return _response(HTTPStatus.OK, await self._metrics(), _METRICS)
         if path != b"/healthz":
             return _response(HTTPStatus.NOT_FOUND, b"try /metrics or /healthz\n")
-        if self._health.connected:
-            return _response(
-                HTTPStatus.OK, b"ok, standing by\n" if self._health.standby else b"ok\n"
-            )
-        if self._health.connections:
-            reason = b"not connected: the connection to the runtime was lost\n"
-        else:
-            reason = b"not connected: waiting for the runtime\n"
-        return _response(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+        mode = self._mode()
+        return _response(
+            HTTPStatus.OK if mode.connected else HTTPStatus.SERVICE_UNAVAILABLE, _HEALTH[mode]
+        )
 
 
 def _response(status: HTTPStatus, body: bytes, content_type: str = _PLAIN) -> tuple[bytes, bytes]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nri_plugin.allocation.annotations import is_ours
+from nri_plugin.allocation.annotations import ours
 from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup
 from nri_plugin.allocation.settings import Setting, Update
 from nri_plugin.allocation.workload import (
@@ -17,6 +17,7 @@ from nri_plugin.allocation.workload import (
     Phase,
     PodSpec,
     Qos,
+    ResizeRequest,
     Size,
 )
 from nri_plugin.placement.resources import hugepage_name
@@ -44,6 +45,7 @@ MORE = nri_pb2.SynchronizeResponse(more=True).SerializeToString()
 
 NOTICE_MOUNT = "/run/nri-cpuset"
 
+_NO_SETTING = Setting()
 _FEWEST_SHARES, _MOST_SHARES = 2, 262144
 _RESTARTS = "io.kubernetes.container.restartCount"
 _PAGE_SIZE = re.compile(r"([0-9]{1,6})([KMG])B")
@@ -54,13 +56,12 @@ def pod_uid(pod: nri_pb2.PodSandbox) -> str:
 
 
 def pod_spec(pod: nri_pb2.PodSandbox) -> PodSpec:
-    linux, annotations = pod.linux, pod.annotations
+    linux, annotations = pod.linux, ours(pod.annotations)
     qos, cgroup = pod_cgroup(linux.cgroup_parent)
-    ours = {key: annotations[key] for key in filter(is_ours, annotations)}
     overhead = max(linux.pod_overhead.cpu.quota.value, 0)
     total = size_of(linux.pod_resources)
     return PodSpec(
-        pod_uid(pod), pod.namespace, pod.name, pod.id, qos, cgroup, ours, total, overhead
+        pod_uid(pod), pod.namespace, pod.name, pod.id, qos, cgroup, annotations, total, overhead
     )
 
 
@@ -100,15 +101,21 @@ def size_of(resources: nri_pb2.LinuxResources) -> Size:
     return Size(millicpus, max(resources.memory.limit.value, 0), quota, period)
 
 
-def resized(before: Size, resources: nri_pb2.LinuxResources, qos: Qos) -> Size:
-    """The size after an update, in which 0 means unchanged."""
-    size, cpu = size_of(resources), resources.cpu
-    millicpus = size.millicpus if cpu.shares.value else before.millicpus
-    if qos is Qos.GUARANTEED and cpu.shares.value and not millicpus:
+def resize_request(event: nri_pb2.Event, qos: Qos) -> ResizeRequest:
+    """Decode an UpdateContainer, in which 0 means unchanged."""
+    size, cpu = size_of(event.linux_resources), event.linux_resources.cpu
+    millicpus = size.millicpus
+    if qos is Qos.GUARANTEED and not millicpus:
         # Under pod-level resources a resize drops the shares, and only the limit tells the size.
         millicpus = size.quota * 1000 // size.period
-    quota = size.quota if cpu.quota.value else before.quota
-    return Size(millicpus, size.memory or before.memory, quota, cpu.period.value or before.period)
+    return ResizeRequest(
+        millicpus if cpu.shares.value else None,
+        size.memory or None,
+        size.quota if cpu.quota.value else None,
+        cpu.period.value or None,
+        CpuSet.parse_or_empty(cpu.cpus),
+        size_of(event.container.linux.resources),
+    )
 
 
 def _hugepages(limits: Iterable[nri_pb2.HugepageLimit]) -> dict[str, int]:
@@ -119,7 +126,9 @@ def _hugepages(limits: Iterable[nri_pb2.HugepageLimit]) -> dict[str, int]:
     }
 
 
-def creation_reply(setting: Setting, notices: Path | None, updates: Iterable[Update]) -> bytes:
+def creation_reply(setting: Setting, notices: Path | None, updates: Sequence[Update]) -> bytes:
+    if setting == _NO_SETTING and not (notices or updates):
+        return b""
     reply = nri_pb2.CreateContainerResponse()
     _fill(reply.adjust.linux.resources.cpu, setting)
     if notices:
@@ -132,7 +141,7 @@ def creation_reply(setting: Setting, notices: Path | None, updates: Iterable[Upd
 
 
 def updates_reply(updates: Iterable[Update], own: Update | None = None) -> bytes:
-    """`own` is for the container being resized, whose update must not fail quietly."""
+    """Encode updates. `own` is for the container being resized, and must not fail quietly."""
     reply = nri_pb2.UpdatesResponse()
     _add_updates(reply, updates)
     if own and (own.setting.cpus or own.setting.mems):
@@ -150,9 +159,9 @@ def _add_updates(
 
 
 def _fill(cpu: nri_pb2.LinuxCPU, setting: Setting) -> None:
-    if setting.cpus.mask:
+    if setting.cpus:
         cpu.cpus = str(setting.cpus)
-    if setting.mems.mask:
+    if setting.mems:
         cpu.mems = str(setting.mems)
     if setting.quota:
         cpu.quota.value = setting.quota

@@ -5,17 +5,17 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from enum import IntEnum
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import cast
 
 from google.protobuf.message import DecodeError
 
+from nri_plugin.errors import Trouble
 from nri_plugin.nri import framing
+from nri_plugin.nri.dispatch import NAME, CallError, Code, Dispatcher, Service
 from nri_plugin.protos import nri_pb2, ttrpc_pb2
 
-NAME = "nri-cpuset"
 INDEX = "10"
 
 _RETRY_S = 0.1
@@ -24,70 +24,47 @@ _MAX_UNSENT = 16 << 20
 
 log = logging.getLogger(__name__)
 
-Reply = bytes | Coroutine[Any, Any, bytes]
-"""Most calls are answered at once, which spares them the cost of a task."""
-
-
-class Code(IntEnum):
-    INVALID_ARGUMENT = 3
-    RESOURCE_EXHAUSTED = 8
-    FAILED_PRECONDITION = 9
-    UNIMPLEMENTED = 12
-    INTERNAL = 13
-
-
-class CallError(Exception):
-    """Fails one call. kubelet shows the message on the pod."""
-
-    def __init__(self, code: Code, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class Service(Protocol):
-    def call(self, method: str, payload: bytes) -> Reply: ...
-
-    def disconnected(self) -> None: ...
-
-
 Observer = Callable[[str, float], None]
-"""Told each answered method, and the seconds it took."""
+"""Is told the name of each answered call, and the seconds it took."""
 
 
 class Session:
+    """Keeps one connection to the runtime open, with back-off while that keeps failing."""
+
     def __init__(self, socket: Path, service: Service, observe: Observer) -> None:
         self._socket, self._service, self._observe = socket, service, observe
         self._connection: _Connection | None = None
 
     async def run(self) -> None:
-        loop, complaint, failures = asyncio.get_running_loop(), "", 0
+        loop, absent, failures = asyncio.get_running_loop(), Trouble(), 0
         while True:
             try:
                 _, connection = await loop.create_unix_connection(
                     lambda: _Connection(self._service, self._observe), str(self._socket)
                 )
             except OSError as error:
-                if complaint != (complaint := error.strerror or str(error)):
+                if absent.begins(complaint := error.strerror or str(error)):
                     hint = "is containerd running, with NRI enabled?"
                     log.warning(
                         "waiting for the runtime at %s (%s): %s", self._socket, complaint, hint
                     )
                 await asyncio.sleep(_RETRY_S)
                 continue
-            self._connection, complaint = connection, ""
+            self._connection = connection
+            absent.ends()
             try:
                 log.warning("disconnected from the runtime: %s", await connection.ended)
             finally:
                 connection.hang_up("shutting down")
                 self._service.disconnected()
             # Containers start unpinned while we are away, so wait only if it keeps failing.
-            failures = 0 if connection.synchronized else failures + 1
+            failures = 0 if connection.dispatcher.synchronized else failures + 1
             await asyncio.sleep(
                 min(_RETRY_S * 2 ** min(failures, 8), _LONGEST_RETRY_S) if failures else 0.01
             )
 
     def reconnect(self, why: str) -> None:
-        """The only safe way to get a fresh Synchronize."""
+        """Hang up, which is the only safe way to get a fresh Synchronize."""
         if self._connection:
             self._connection.hang_up(why)
 
@@ -99,13 +76,14 @@ class Session:
 
 
 class _Connection(asyncio.BufferedProtocol):
+    """Registers with the runtime, and answers each of its calls in a task."""
+
     def __init__(self, service: Service, observe: Observer) -> None:
-        self._service, self._observe = service, observe
+        self.dispatcher, self._observe = Dispatcher(service), observe
         self._buffer = memoryview(bytearray(64 << 10))
         self._decoder = framing.Decoder()
         self.tasks: set[asyncio.Task[None]] = set()
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.synchronized = False
         self.last_call = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -141,7 +119,7 @@ class _Connection(asyncio.BufferedProtocol):
         try:
             for channel, stream, kind, body in self._decoder.feed(self._buffer[:nbytes]):
                 if channel == framing.PLUGIN_CHANNEL and kind == framing.REQUEST:
-                    self._answer(stream, ttrpc_pb2.Request.FromString(body))
+                    self._start_answer(stream, ttrpc_pb2.Request.FromString(body))
                 elif channel == framing.RUNTIME_CHANNEL and kind == framing.RESPONSE:
                     status = ttrpc_pb2.Response.FromString(body).status
                     if status.code:
@@ -149,47 +127,34 @@ class _Connection(asyncio.BufferedProtocol):
         except (framing.FramingError, DecodeError) as error:
             self.hang_up(f"it broke the protocol: {error}")
 
-    def _answer(self, stream: int, request: ttrpc_pb2.Request) -> None:
-        method = request.method
+    def _start_answer(self, stream: int, request: ttrpc_pb2.Request) -> None:
+        # Tasks start in the order in which they are made, so the books see calls in order.
+        task = asyncio.create_task(self._answer(stream, request, self.last_call))
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    async def _answer(self, stream: int, request: ttrpc_pb2.Request, began: float) -> None:
+        name = "unknown"
         try:
             if request.service != framing.PLUGIN_SERVICE:
                 raise CallError(Code.UNIMPLEMENTED, f"unknown service {request.service[:100]!r}")
-            reply = self._service.call(method, request.payload)
+            name, answer = self.dispatcher.route(request.method, request.payload)
+            response = ttrpc_pb2.Response(payload=await answer())
         except Exception as error:
-            self._fail(stream, method, error, self.last_call)
-            return
-        if isinstance(reply, bytes):
-            self._send(stream, method, ttrpc_pb2.Response(payload=reply), self.last_call)
-        else:
-            task = asyncio.create_task(self._answer_later(stream, method, reply, self.last_call))
-            self.tasks.add(task)
-            task.add_done_callback(self.tasks.discard)
-            task.add_done_callback(lambda _: reply.close())  # It may have been cancelled unstarted.
-
-    async def _answer_later(
-        self, stream: int, method: str, reply: Coroutine[Any, Any, bytes], began: float
-    ) -> None:
-        try:
-            self._send(stream, method, ttrpc_pb2.Response(payload=await reply), began)
-        except Exception as error:
-            self._fail(stream, method, error, began)
-
-    def _fail(self, stream: int, method: str, error: Exception, began: float) -> None:
-        if isinstance(error, CallError):
-            code, message = error.code, str(error)
-        elif isinstance(error, DecodeError):
-            code, message = Code.INVALID_ARGUMENT, f"{NAME}: cannot decode the request: {error}"
-        else:
-            log.error("%s failed", method, exc_info=error)
-            code, message = Code.INTERNAL, f"{NAME}: internal error: {error!r}"
-        response = ttrpc_pb2.Response(status=ttrpc_pb2.Status(code=code, message=message))
-        self._send(stream, "unknown" if code is Code.UNIMPLEMENTED else method, response, began)
-
-    def _send(self, stream: int, method: str, response: ttrpc_pb2.Response, began: float) -> None:
+            response = ttrpc_pb2.Response(status=_status_of(name, error))
         body = response.SerializeToString()
         self._transport.write(
             framing.encode(framing.PLUGIN_CHANNEL, stream, framing.RESPONSE, body)
         )
-        self._observe(method, time.perf_counter() - began)
-        if method == "Synchronize" and not response.status.code:
-            self.synchronized = True
+        self._observe(name, time.perf_counter() - began)
+
+
+def _status_of(name: str, error: Exception) -> ttrpc_pb2.Status:
+    if isinstance(error, CallError):
+        code, message = error.code, str(error)
+    elif isinstance(error, DecodeError):
+        code, message = Code.INVALID_ARGUMENT, f"{NAME}: cannot decode the request: {error}"
+    else:
+        log.error("%s failed", name, exc_info=error)
+        code, message = Code.INTERNAL, f"{NAME}: internal error: {error!r}"
+    return ttrpc_pb2.Status(code=code, message=message)

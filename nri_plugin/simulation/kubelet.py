@@ -11,7 +11,8 @@ from pathlib import Path
 
 import grpc
 
-from nri_plugin.kube.podresources_client import SOCKET, grpc_address, service
+from nri_plugin.kube.grpc_socket import grpc_address, service
+from nri_plugin.kube.podresources import SOCKET
 from nri_plugin.protos import podresources_pb2 as api
 
 DeviceNodes = Mapping[str, Sequence[int | None]]

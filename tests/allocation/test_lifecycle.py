@@ -169,7 +169,7 @@ def test_a_late_stop_of_an_earlier_sandbox_spares_the_new_one():
     world.exit("a")
     world.pods["a"] = replace(world.pods["a"], sandbox="second")
     assert world.run("a", 2) == first
-    lifecycle.stop_sandbox(world.books, "a", "s-a")
+    world.tell(lifecycle.stop_sandbox, "a", "s-a")
     assert world.books.taken == first
 
 

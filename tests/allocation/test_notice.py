@@ -67,7 +67,7 @@ def test_a_shrink_that_passes_while_we_are_away_still_waits_for_its_deadline(ann
     announced.wait(2)
     assert (announced.cpus("a"), announced.throttled("a")) == (before, False)
     announced.wait(1)
-    assert (announced.cpus("a"), announced.container("a").problem) == (coming, "")
+    assert (announced.cpus("a"), announced.problem("a")) == (coming, "")
 
 
 @pytest.mark.parametrize(("size", "left"), [(2, 2), (1.5, 0)])

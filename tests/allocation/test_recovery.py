@@ -114,7 +114,7 @@ def test_one_left_on_a_cpu_that_is_now_reserved_stays_and_is_reported():
     before = world.run("a", 2)
     world.restart(new_rules=rules(M8, str(before.lowest), "strict-cpu-reservation"))
     assert world.cpus("a") == before
-    assert "reserved" in world.container("a").problem
+    assert "reserved" in world.problem("a")
 
 
 def test_a_bad_annotation_does_not_unpin_a_running_container(away):
@@ -135,7 +135,7 @@ def test_a_bug_with_one_container_spares_the_others(away, monkeypatch):
     away.run("a", 3)
     away.run("b", 2)
     away.restart()
-    assert "ZeroDivisionError" in away.container("a").problem
+    assert "ZeroDivisionError" in away.problem("a")
     assert len(away.cpus("b")) == 2
 
 
@@ -191,3 +191,22 @@ def test_a_cgroup_that_has_drifted_onto_a_neighbour_does_not_displace_it():
     world.restart(keep_store=False)
     assert world.cpus("neighbour") == neighbour
     assert len(world.cpus("drifted") - neighbour) == 2
+
+
+def test_room_for_resized_containers_survives():
+    world = World()
+    world.run("a", 2)
+    grown = world.resize("a", 4)
+    for come_back in (world.reconnect, world.restart):
+        come_back()
+        assert world.books.resized == grown
+
+
+def test_a_bug_in_weighing_one_containers_evidence_spares_the_others(away):
+    away.run("a", 2, cpuset="1-2")
+    away.run("b", 2, cpuset="3-4")
+    cursed = away.running["a/app"].id
+    away.cpuset_of = lambda spec: 1 / (spec.id != cursed) and None
+    away.restart()
+    assert "ZeroDivisionError" in away.problem("a")
+    assert away.cpus("b") == cpus("3-4")

@@ -111,11 +111,11 @@ def test_a_container_recreated_at_a_refused_size_starts_on_its_cpus_and_grows_la
         world.resize("a", 6)
     world.stop("a")
     assert world.run("a", 6) == first
-    assert "asks for 6 CPUs but runs on 2" in world.container("a").problem
+    assert "asks for 6 CPUs but runs on 2" in world.problem("a")
     world.delete("b")
     assert len(world.cpus("a")) == 6
     assert first <= world.cpus("a")
-    assert not world.container("a").problem
+    assert not world.problem("a")
 
 
 def test_a_memory_resize_is_booked_and_takes_no_node_away():

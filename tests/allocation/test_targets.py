@@ -1,4 +1,3 @@
-from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.targets import Targets
 from tests.allocation.world import World
@@ -7,29 +6,25 @@ QOS = {"kubepods/burstable", "kubepods/besteffort"}
 
 
 def revision_after_deleting(world, name, *, partitioned):
-    targets, books = Targets(world.books), world.books
-    targets.touched = dict(books.pods)
-    targets.revise(partitioned=partitioned)
-    lifecycle.stop_sandbox(books, name, f"s-{name}")
-    targets.touched = books.touched
-    return targets, targets.revise(partitioned=partitioned)
+    targets = Targets()
+    targets.revise(world.books, world.books.pods, partitioned=partitioned)
+    world.delete(name)
+    return targets.revise(world.books, [name], partitioned=partitioned)
 
 
 def test_a_move_of_the_pool_revises_only_the_pods_that_run_in_it():
     world = World()
     for name, count in {"exclusive": 2, "fractional": 0.5, "leaving": 2}.items():
         world.run(name, count)
-    _, revision = revision_after_deleting(world, "leaving", partitioned=False)
-    followers = QOS | {"kubepods/podfractional"}
-    assert revision.settings == dict.fromkeys(followers, Setting(world.books.pool))
-    assert (revision.dropped, revision.repartitioned) == (["kubepods/podleaving"], False)
+    revision = revision_after_deleting(world, "leaving", partitioned=False)
+    in_pool = QOS | {"kubepods/podfractional"}
+    assert revision.settings == dict.fromkeys(in_pool, Setting(world.books.pool))
+    assert revision.dropped == ["kubepods/podleaving"]
 
 
-def test_under_partitions_every_pod_follows_the_pool_and_a_partition_goes_with_its_pod():
+def test_under_partitions_every_pod_follows_the_pool():
     world = World()
-    held = world.run("staying", 2)
+    owned = world.run("staying", 2)
     world.run("leaving", 2)
-    targets, revision = revision_after_deleting(world, "leaving", partitioned=True)
-    assert revision.settings["kubepods/podstaying"].cpus == held | world.books.pool
-    assert revision.repartitioned
-    assert targets.partitions == {world.running["staying/app"].cgroup: held}
+    revision = revision_after_deleting(world, "leaving", partitioned=True)
+    assert revision.settings["kubepods/podstaying"].cpus == owned | world.books.pool

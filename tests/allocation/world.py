@@ -1,27 +1,37 @@
-"""A runtime and its cgroups in memory, driving the pure books as the daemon does."""
+"""A runtime and its cgroups in memory, driving the real engine, enforcer and store."""
 
 import itertools
+import shutil
+import tempfile
+import weakref
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
-from nri_plugin.allocation import lifecycle, recovery, resize
-from nri_plugin.allocation.books import Books
+from nri_plugin.allocation import lifecycle, resize
 from nri_plugin.allocation.cgroup_paths import parent
-from nri_plugin.allocation.new_rules import change_rules
+from nri_plugin.allocation.conditions import conditions
+from nri_plugin.allocation.keep import set_keep
+from nri_plugin.allocation.missed import catch_missed_events
 from nri_plugin.allocation.reconcile import catch_up
-from nri_plugin.allocation.records import take_unsaved
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.settings import Setting, take_updates
-from nri_plugin.allocation.targets import Targets
+from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.workload import (
     NO_HINTS,
     ContainerSpec,
     Phase,
     PodSpec,
     Qos,
-    Seen,
+    ResizeRequest,
     Size,
 )
+from nri_plugin.config.schema import Config, HostIsolation
+from nri_plugin.enforcement.cpusets import Cpusets
+from nri_plugin.enforcement.enforcer import Enforcer
+from nri_plugin.engine.engine import Engine
+from nri_plugin.host.store import Store
 from nri_plugin.placement.resources import Resources, hugepage_name
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
@@ -30,6 +40,7 @@ from tests.placement.support import grid, policy
 cpus = CpuSet.parse
 MI = 2**20
 M8, M16, M32 = grid(cores=4), grid(cores=8), grid(sockets=2, cores=8)
+NO_SYSTEMD = SimpleNamespace(manages=lambda cgroup: False)
 _PARENTS = {Qos.GUARANTEED: "kubepods", Qos.BURSTABLE: "kubepods/burstable"}
 
 
@@ -49,11 +60,13 @@ def rules(machine=M16, reserved="0", *options, isolated="", **rest):
 
 
 class World:
+    """It is the engine's probe and its cgroups too."""
+
     def __init__(self, node_rules=None):
         self.clock = 1000.0
-        self.books = Books(node_rules or rules(), self)
-        self.targets = Targets(self.books)
-        self.stored = {}
+        self.run_dir = Path(tempfile.mkdtemp(prefix="nri-world-"))
+        weakref.finalize(self, shutil.rmtree, self.run_dir, ignore_errors=True)
+        self.config = Config(run_dir=self.run_dir, host_isolation=HostIsolation.NONE)
         self.pods = {}
         self.running = {}
         """The runtime's specs, by `pod/container`."""
@@ -61,20 +74,37 @@ class World:
         self.exited, self.unseen = set(), set()
         self.events = []
         self.cpusets, self.quotas = {}, {}
-        self.down = False
-        self._applied = {}
+        self.down, self.store = True, None
         self._ids = itertools.count()
         self._restarts = {}
+        self.restart(new_rules=node_rules or rules())
+
+    @property
+    def books(self):
+        return self.engine.books
+
+    def make_enforcer(self):
+        return Enforcer(Cpusets(self, NO_SYSTEMD), [], defer=lambda work: work())
 
     # What the books may ask.
 
     def now(self):
         return self.clock
 
+    def exists(self, cgroup):
+        return cgroup in self.quotas or cgroup in (*_PARENTS.values(), "kubepods/besteffort")
+
+    def record_cgroups(self, pod):
+        pass
+
+    def has_vanished(self, pod):
+        return pod.spec.uid not in self.pods
+
     def has_exited(self, container):
-        if container.id not in self.unseen:
-            container.seen = Seen.POPULATED
-        return container.id in self.exited
+        return container.spec.id in self.exited
+
+    def has_seen_running(self, container):
+        return container.spec.id not in self.unseen
 
     def cpuset_of(self, container):
         return None if container.id in self.exited else self.cpusets.get(container.cgroup, EMPTY)
@@ -82,8 +112,20 @@ class World:
     def quota_of(self, container):
         return 0 if container.id in self.exited else self.quotas[container.cgroup]
 
+    def hugepages_of(self, pod, page_sizes):
+        return pod.hugepages
+
     def pinned_masks(self, container):
         return tuple(map(cpus, self.pinned.get(container.id, ())))
+
+    def one_time_limit(self):
+        return nullcontext()
+
+    def write(self, path, setting):
+        if setting.cpus:
+            self.cpusets[path] = setting.cpus
+        if setting.quota:
+            self.quotas[path] = max(setting.quota, 0)
 
     # What kubelet and the runtime do.
 
@@ -92,9 +134,7 @@ class World:
         cgroup = f"{_PARENTS[qos]}/pod{name}"
         self.pods[name] = PodSpec(name, "ns", name, f"s-{name}", qos, cgroup, ours, size(total))
         self.quotas[cgroup] = size(total).quota
-        if not self.down:
-            self.books.pod_for(self.pods[name])
-            self.enforce()
+        self.tell(lifecycle.run_sandbox, self.pods[name])
         return self.pods[name]
 
     def run(self, key, count, memory=MI, cpuset="", hints=NO_HINTS):
@@ -109,17 +149,13 @@ class World:
         spec.restarts, spec.cpus = self._restarts.get(key, 0), cpus(cpuset)
         setting = Setting()
         if not self.down:
-            try:
-                setting = lifecycle.create(self.books, pod, copy(spec), hints)
-            finally:
-                self.enforce()
+            setting, outcome = self.engine.create(pod, copy(spec), hints)
+            self._carry(outcome)
         self._restarts[key] = spec.restarts + 1
         self.running[key], spec.phase = spec, Phase.RUNNING
         self._update(spec, setting)
-        if not self.down:
-            lifecycle.advance(self.books, self.books.containers[new_id], Phase.RUNNING)
-            self._applied.pop(spec.cgroup, None)
-            self.carry_updates()
+        for change in (lifecycle.start, lifecycle.started):
+            self.tell(change, self.books.containers.get(new_id))
         return self.cpus(key)
 
     def resize(self, key, count, memory=MI, outcome="confirmed"):
@@ -127,17 +163,14 @@ class World:
         spec, setting = self.running[_full(key)], Setting()
         container = None if self.down else self.books.containers[spec.id]
         if container:
-            try:
-                setting = resize.request(self.books, container, size(count, memory))
-            finally:
-                self.enforce()
+            asked = ResizeRequest(*size(count, memory), reported=spec.size)
+            setting, accepted = self.engine.resize(container, asked, NO_HINTS)
+            self._carry(accepted)
         if outcome != "failed":
             spec.size = size(count, memory)
             self._update(spec, setting)
-        if container and outcome == "confirmed":
-            resize.confirm(self.books, container, copy(spec))
-            self._applied.pop(spec.cgroup, None)
-            self.enforce()
+        if outcome == "confirmed":
+            self.tell(resize.confirm, container, copy(spec))
         return self.cpus(key)
 
     def exit(self, key, visibly=True):
@@ -148,8 +181,7 @@ class World:
 
     def report_stop(self, container_id):
         if not self.down:
-            lifecycle.stop(self.books, container_id)
-            self.carry_updates()
+            self._carry(self.engine.stop(container_id))
 
     def stop(self, key):
         self.report_stop(self.exit(key))
@@ -158,80 +190,74 @@ class World:
         for key in [key for key in self.running if key.startswith(f"{name}/")]:
             self.stop(key)
         pod = self.pods.pop(name)
-        if not self.down:
-            lifecycle.stop_sandbox(self.books, pod.uid, pod.sandbox)
-            self.enforce()
+        self.tell(lifecycle.stop_sandbox, pod.uid, pod.sandbox)
 
     def restart(self, keep_store=True, new_rules=None):
-        """The plugin comes (back) up."""
-        records, self.stored = self.stored if keep_store else {}, {}
-        self.books = Books(new_rules or self.books.rules, self)
-        self.down, self._applied = False, {}
-        specs = map(copy, self.running.values())
-        recovery.synchronize(self.books, self.pods.values(), specs, records, {})
-        self.targets = Targets(self.books)
-        return self.carry_updates()
+        """The plugin comes (back) up, in a new process. Returns the updates in its reply."""
+        if self.store:
+            self.store.close()
+        for path in () if keep_store else self.run_dir.glob("state.db*"):
+            path.unlink()
+        self.store, self.enforcer = Store(self.run_dir), self.make_enforcer()
+        node_rules = new_rules or self.books.rules
+        self.engine = Engine(self.config, node_rules, self, self.store, self.enforcer)
+        self.engine.subscribe(lambda outcome: self.events.extend(outcome.events))
+        return self.reconnect()
+
+    def reconnect(self):
+        self.down = False
+        specs = [copy(spec) for spec in self.running.values()]
+        return self._carry(self.engine.synchronize(self.pods.values(), specs, {}))
+
+    def reload(self, new_rules):
+        self.engine.reconfigure(self.config, new_rules)
 
     def set_online(self, machine, online):
-        before = self.books.rules
         shape = Machine("", [machine.cpus[cpu] for cpu in online], machine.numa.values())
-        change_rules(self.books, replace(before, machine=shape))
-        self.enforce()
+        self.reload(replace(self.books.rules, machine=shape))
 
     def wait(self, seconds):
+        """Time passes, and the self-check looks for what the runtime has left unsaid."""
         self.clock += seconds
-        for pod in self.books.pods.values():
-            resize.expire(self.books, pod)
-        catch_up(self.books)
-        self.enforce()
+        for pod in list(self.books.pods.values()):
+            self.tell(catch_missed_events, pod)
+        self.tell(catch_up)
 
     def keep(self, key, cpulist):
-        resize.set_keep(self.books, self.container(key), cpus(str(cpulist)))
-        self.enforce()
-
-    # The daemon's part.
+        self.tell(set_keep, self.container(key), cpus(str(cpulist)))
 
     def carry_updates(self):
-        updates = take_updates(self.books)
-        self.enforce()
+        """Have some reply carry the updates that are owed."""
+        return self._carry(self.engine.stop("no such container"))
+
+    def tell(self, change, *arguments):
+        if not self.down:
+            self.engine.step(lambda books: change(books, *arguments))
+
+    def _carry(self, outcome):
         by_id = {spec.id: spec for spec in self.running.values()}
-        for container_id, setting in updates:
+        for container_id, setting in outcome.updates:
             if container_id in by_id:
                 self._update(by_id[container_id], setting)
-        return updates
-
-    def enforce(self):
-        books = self.books
-        self.targets.touched |= books.touched
-        self.stored = {
-            uid: each for uid, each in (self.stored | take_unsaved(books)).items() if each
-        }
-        books.touched = {}
-        self.targets.revise(partitioned=False)
-        wanted = dict(self.targets.settings)
-        for path, setting in wanted.items():
-            if self._applied.get(path) != setting:
-                self._write(path, setting)
-        self._applied = wanted
-        self.events += books.events
-        books.events = []
+        return list(outcome.updates)
 
     def _update(self, spec, setting):
         spec.cpus, spec.mems = setting.cpus or spec.cpus, setting.mems or spec.mems
         if setting.quota:
             spec.size = spec.size._replace(quota=max(setting.quota, 0))
-        self._write(spec.cgroup, Setting(spec.cpus, quota=spec.size.quota or -1))
-
-    def _write(self, path, setting):
-        if setting.cpus:
-            self.cpusets[path] = setting.cpus
-        if setting.quota:
-            self.quotas[path] = max(setting.quota, 0)
+        self.write(spec.cgroup, Setting(spec.cpus, quota=spec.size.quota or -1))
 
     # What can be observed.
 
     def container(self, key):
         return self.books.containers[self.running[_full(key)].id]
+
+    def conditions(self, key):
+        """Its conditions' messages, by type."""
+        return {each.type: each.message for each in conditions(self.books, self.container(key))}
+
+    def problem(self, key):
+        return "; ".join(self.conditions(key).values())
 
     def effective(self, cgroup):
         above = self.effective(parent(cgroup)) if cgroup else self.books.rules.machine.online
@@ -245,7 +271,7 @@ class World:
         return bool(self.quotas[cgroup] or self.quotas[parent(cgroup)])
 
     def kinds(self, key):
-        return [event.kind for event in self.events if event.subject == f"ns/{_full(key)}"]
+        return [event.kind for event in self.events if str(event.subject) == f"ns/{_full(key)}"]
 
 
 def _full(key):

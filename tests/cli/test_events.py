@@ -1,6 +1,6 @@
 import json
 
-from nri_plugin.control.client import MAX_EVENTS
+from nri_plugin.monitoring.history import MAX_EVENTS
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.wording import printable

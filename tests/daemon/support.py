@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from pathlib import Path
 
 from nri_plugin.simulation import waiting
@@ -24,3 +25,10 @@ def notice(pod, name):
     (mount,) = [m for m in pod.containers["app"].message.mounts if "nri-cpuset" in m.destination]
     assert "ro" in mount.options
     return Path(mount.source, name).read_text().strip()
+
+
+def with_prelude(node, code):
+    """Start the daemon with `code` run first, in its own process."""
+    main = "from nri_plugin.cli import main; main()"
+    node.daemon.command[:4] = [sys.executable, "-c", f"{code}\n{main}"]
+    node.daemon.start()

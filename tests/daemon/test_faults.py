@@ -1,7 +1,6 @@
 import os
 import signal
 import socket
-import sys
 from contextlib import suppress
 
 import pytest
@@ -9,20 +8,13 @@ import pytest
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.simulation.pod import make_pod
 from tests.allocation.world import M16
-from tests.daemon.support import wait_until
+from tests.daemon.support import wait_until, with_prelude
 from tests.faults import fault_run
 
 
 def test_a_short_fault_run():
     counts = fault_run(events=5000, seed=1).counts
     assert all(counts[fault] for fault in ("kills", "disconnects", "late", "failed updates"))
-
-
-def with_prelude(node, code):
-    """Start the daemon with `code` run first, in its own process."""
-    main = "from nri_plugin.cli import main; main()"
-    node.daemon.command[:4] = [sys.executable, "-c", f"{code}\n{main}"]
-    node.daemon.start()
 
 
 DIE_AT = """
@@ -122,7 +114,7 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(make_node):
     long = make_pod("long", 2, annotations={"nri-cpuset/near": "x" * 250_000})
     assert "longer than 1024" in node.run(long).refusals["app"]
     many = make_pod("many", 2, annotations={f"nri-cpuset/near.c{n}": "x" for n in range(10_000)})
-    assert len(node.run(many).cpus()) == 2
+    assert "more than 100" in node.run(many).refusals["app"]
 
     wide = node.run(make_pod("wide", 2))
     wide.containers["app"].spec.cpu.cpus = "0-4294967295"

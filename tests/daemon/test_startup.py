@@ -6,7 +6,10 @@ from contextlib import closing
 import pytest
 
 from nri_plugin.allocation.workload import Qos
+from nri_plugin.config.schema import load_config
+from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
+from nri_plugin.host.store import read_store
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16, cpus
@@ -135,3 +138,28 @@ def test_cpus_going_offline_and_online_are_followed(make_node):
     node.run(make_pod("carrier", 1, Qos.BURSTABLE))
     assert pod.containers["app"].spec.cpu.cpus == str(pod.cpus())
     assert metric(node, "overlapping_cpus") == 0
+
+
+@pytest.mark.parametrize("ran_before", [False, True])
+def test_standby_leaves_cpusets_that_are_not_ours(make_node, ran_before):
+    node = make_node(start=ran_before)
+    burstable = node.cgroups.qos_cgroup(Qos.BURSTABLE)
+    (node.host.root / "var/lib/kubelet/cpu_manager_state").write_text('{"policyName":"static"}')
+    if ran_before:
+        wait_until(lambda: not node.cgroups.read(burstable, "cpuset.cpus"))
+        wait_until(lambda: not read_store(node.run_dir).roots)
+        node.daemon.stop()
+    node.cgroups.write(burstable, "cpuset.cpus", "0-5")
+    node.daemon.start()
+    assert node.shared_cpus() == cpus("0-5")
+    node.daemon.stop()
+    assert release_all(load_config(node.config_path)) == []
+
+
+def test_standby_leaves_a_cgroup_beside_the_pods_alone(node):
+    other = f"{node.cgroups.qos_cgroup(Qos.GUARANTEED)}/administrators"
+    node.cgroups.write(other, "cpuset.cpus", "0-5")
+    node.run(make_pod("db", 2))
+    (node.host.root / "var/lib/kubelet/cpu_manager_state").write_text('{"policyName":"static"}')
+    wait_until(lambda: not read_store(node.run_dir).roots)
+    assert (node.shared_cpus(), node.cgroups.read(other, "cpuset.cpus")) == (M16.online, "0-5")

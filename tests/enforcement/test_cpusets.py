@@ -151,7 +151,7 @@ def test_release_gives_everything_back(running):
     drop_ins = node.host.root / f"run/systemd/transient/{BURSTABLE}.d"
     drop_ins.mkdir(parents=True)
     for name in ("50-AllowedCPUs.conf", "50-CPUWeight.conf"):
-        (drop_ins / name).touch()
+        (drop_ins / name).write_text("[Slice]\nAllowedCPUs=\n")
     release_all(config)
     assert [each.name for each in drop_ins.iterdir()] == ["50-CPUWeight.conf"]
     assert not any(systemd.allowed.values())

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from nri_plugin.enforcement.cpusets import Enforcer
+from nri_plugin.allocation.targets import Targets
+from nri_plugin.enforcement.cpusets import Cpusets
+from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.host.systemd import Unreachable
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
@@ -36,9 +38,6 @@ class Host:
 
     manages = exists
 
-    def __getitem__(self, path):
-        return SimpleNamespace(exclusive=None)
-
     def write(self, path, setting):
         if setting.cpus:
             self.files[path] = setting.cpus
@@ -58,19 +57,14 @@ class Host:
 
 class EnforcedWorld(World):
     def __init__(self, host):
+        self._cpusets = Cpusets(host, host)
         super().__init__()
-        self.enforcer, self._enforced = Enforcer(host, host, self.books), self.books
 
-    def enforce(self):
-        if self._enforced is not self.books:
-            self._enforced = self.books
-            self.enforcer.start_over(self.books)
-        self.enforcer.targets.touched |= self.books.touched
-        super().enforce()
-        self.enforcer.push()
+    def make_enforcer(self):
+        return Enforcer(self._cpusets, [], defer=lambda work: work())
 
     def wrong(self, cpusets):
-        wanted = self.enforcer.targets.settings.items()
+        wanted = Targets().revise(self.books, self.books.pods, partitioned=False).settings.items()
         return [path for path, each in wanted if each.cpus and cpusets.get(path) != each.cpus]
 
 
@@ -89,7 +83,7 @@ async def churn(chance):
             elif step < 0.9:
                 world.delete(name)
             else:
-                world.restart()
+                world.reconnect()
         if chance.random() < 0.6:
             deadline = clock() + LIMIT_S
             await world.enforcer.barrier(LIMIT_S)
@@ -99,8 +93,8 @@ async def churn(chance):
     host.healthy = True
     for _ in range(2):
         await asyncio.sleep(30)
-        world.enforce()
-    assert not world.enforcer.busy
+        world.wait(0)
+    assert asyncio.all_tasks() == {asyncio.current_task()}
     assert world.wrong(host.files) == world.wrong(host.properties) == []
 
 

@@ -1,17 +1,20 @@
 """Promises 1, 3, 4 and 5 hold after every event of any sequence."""
 
+from dataclasses import replace
 from functools import reduce
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from msgspec.structs import replace
 
 from nri_plugin.allocation.books import adjusted, booked
+from nri_plugin.allocation.conditions import ConditionType
 from nri_plugin.allocation.records import PodRecord
 from nri_plugin.allocation.workload import Qos
+from nri_plugin.host.store import read_store
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.machine import Machine
 from tests.allocation.world import MI, World, rules
 from tests.placement.support import grid
 
@@ -22,7 +25,9 @@ NODES = [
     rules(MACHINE, "0,8", "full-pcpus-only", topology="single-numa-node"),
     rules(MACHINE, "0", strategy="kubelet", topology="none", isolated="7,15"),
     rules(MACHINE, "0", static_memory=True),
+    rules(MACHINE, "1-2"),
 ]
+HOTPLUG = st.sampled_from([EMPTY, EMPTY, CpuSet.of([3]), CpuSet.of([1, 9]), CpuSet.parse("10-14")])
 SIZES = st.sampled_from([0.5, 1, 1, 1.5, 2, 2, 3, 4, 4, 6, 9])
 MEMORY = st.sampled_from([MI, MI, 400 * MI])
 INDEX = st.integers(0, 20)
@@ -40,7 +45,9 @@ class Node(RuleBasedStateMachine):
     def boot(self, node):
         self.world = World(node)
         self.late_stops = []
+        self.config, self.offline = node, EMPTY
         self.names = iter(range(10_000))
+        self.ever_had = {}
         self.settled = {}
         """Where each container ran when it last had exactly the CPUs it asks for."""
 
@@ -111,6 +118,28 @@ class Node(RuleBasedStateMachine):
     def plugin_restarts(self, keep_store):
         self.world.restart(keep_store)
 
+    @precondition(lambda self: not self.world.down)
+    @rule()
+    def plugin_reconnects(self):
+        self.world.reconnect()
+
+    @precondition(lambda self: not self.world.down)
+    @rule(node=st.sampled_from(NODES))
+    def config_is_reloaded(self, node):
+        self.config = node
+        self.world.reload(self._rules())
+
+    @precondition(lambda self: not self.world.down)
+    @rule(offline=HOTPLUG)
+    def cpus_go_and_come(self, offline):
+        self.offline = offline
+        self.settled = {key: cpus for key, cpus in self.settled.items() if not cpus & offline}
+        self.world.reload(self._rules())
+
+    def _rules(self):
+        online = [MACHINE.cpus[cpu] for cpu in MACHINE.online - self.offline]
+        return replace(self.config, machine=Machine("", online, MACHINE.numa.values()))
+
     def _attempt(self, step):
         """Promise 5. An exit or a resize that the request reveals may still be entered."""
         books = self.world.books
@@ -139,7 +168,7 @@ class Node(RuleBasedStateMachine):
     def exclusive_means_exclusive(self):
         world, books = self.world, self.world.books
         assert books.pool
-        assert books.pool <= books.shareable - books.taken
+        assert books.pool <= (books.shareable - books.taken or books.rules.machine.online)
         for key, spec in world.running.items():
             container, cpus = world.container(key), world.cpus(key)
             claim = container.claim
@@ -148,15 +177,34 @@ class Node(RuleBasedStateMachine):
             if claim and claim.pending:
                 continue
             earns = claim and container.pod_options.exclusive != "false" and spec.size.whole_cpus
-            assert container.problem or len(own) == (earns or 0)
+            self._check_conditions(key, own, earns or 0)
             assert cpus == (own or books.pool)
             assert not (own and world.throttled(key))
-            assert not own & (books.rules.reserved | books.rules.isolated)
             if own and len(own) == earns:
                 # Promise 4.
                 assert self.settled.setdefault(spec.id, own) == own
         for pod in world.pods.values():
             assert not world.effective(pod.cgroup) & books.taken - books.pods[pod.uid].cpus
+
+    def _check_conditions(self, key, own, earns):
+        """A condition is reported for exactly as long as it is true."""
+        container = self.world.container(key)
+        required = container.claim and container.pod_options.exclusive == "required"
+        true = {
+            ConditionType.WRONG_SIZE: len(own) != earns or (required and not earns),
+            ConditionType.RESERVED_CPU: bool(own & self.config.reserved),
+        }
+        assert set(self.world.conditions(key)) == {each for each in true if true[each]}
+
+    @precondition(lambda self: not self.world.down)
+    @invariant()
+    def new_grants_avoid_reserved_and_isolated_cpus(self):
+        for key, spec in self.world.running.items():
+            claim = self.world.container(key).claim
+            own = claim.cpus if claim else EMPTY
+            added = own - self.ever_had.get(spec.id, EMPTY)
+            assert not added & (self.config.reserved | self.config.isolated)
+            self.ever_had[spec.id] = self.ever_had.get(spec.id, EMPTY) | own
 
     @precondition(lambda self: not self.world.down)
     @invariant()
@@ -172,14 +220,10 @@ class Node(RuleBasedStateMachine):
 
     @precondition(lambda self: not self.world.down)
     @invariant()
-    def the_store_lacks_at_most_a_pending_resize(self):
-        def settled(record):
-            claims = record.claims.items()
-            return {name: replace(each, pending=None, pending_millicpus=0) for name, each in claims}
-
+    def the_store_has_everything(self):
         pods = self.world.books.pods.items()
-        current = {uid: settled(PodRecord.of(pod)) for uid, pod in pods if pod.claims}
-        assert {uid: settled(record) for uid, record in self.world.stored.items()} == current
+        current = {uid: PodRecord.of(pod) for uid, pod in pods if pod.claims}
+        assert read_store(self.world.run_dir).pods == current
 
 
 TestPromises = Node.TestCase

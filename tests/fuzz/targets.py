@@ -78,7 +78,7 @@ def event(data):
         message = nri_pb2.Event.FromString(data)
         pod = messages.pod_spec(message.pod)
         size = messages.container_spec(message.container, pod, Phase.CREATED).size
-        assert min(messages.resized(size, message.linux_resources, pod.qos)) >= 0
+        assert min(messages.resize_request(message, pod.qos).applied_to(size)) >= 0
 
 
 def config(data):

@@ -1,6 +1,7 @@
 import pytest
 
 from nri_plugin.allocation.settings import UNLIMITED, Setting
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.topology.cpuset import CpuSet
 from tests.trees import write_tree
@@ -8,7 +9,7 @@ from tests.trees import write_tree
 
 def cgroups_with(root, files):
     write_tree(root / "sys/fs/cgroup", files)
-    return Cgroups(root)
+    return Cgroups(HostPaths(root))
 
 
 def test_the_controller_is_enabled_from_the_top_for_a_cgroup_without_a_cpuset(tmp_path):

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from nri_plugin.allocation.state import Container
 from nri_plugin.allocation.workload import ContainerSpec, Phase, Size
-from nri_plugin.host.cgroups import Cgroups
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.probe import SCAN_SECONDS, HostProbe
 from tests.trees import write_tree
 
@@ -14,7 +15,7 @@ CGROUP = "sys/fs/cgroup/pod/app"
 
 @pytest.fixture
 def probe(tmp_path):
-    return HostProbe(Cgroups(tmp_path), tmp_path)
+    return HostProbe(HostPaths(tmp_path))
 
 
 @pytest.fixture
@@ -33,12 +34,12 @@ def container():
     ],
 )
 def test_has_exited(tmp_path, probe, container, populated, exited):
-    verdicts = []
+    verdicts, live = [], Container(None, container, None)
     for state in populated:
         shutil.rmtree(tmp_path / CGROUP, ignore_errors=True)
         if state is not None:
             write_tree(tmp_path, {f"{CGROUP}/cgroup.events": f"populated {state}\n"})
-        verdicts.append(probe.has_exited(container))
+        verdicts.append(probe.has_exited(live))
     assert verdicts == [False, exited]
 
 

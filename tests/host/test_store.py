@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from nri_plugin.allocation.records import PodRecord
-from nri_plugin.host.store import Store, read_records
+from nri_plugin.host.store import Store, read_store
 from nri_plugin.placement.request import Refusal
 from tests.allocation.world import M32, MI, World, rules
 
+ROOTS = frozenset({"kubepods"})
 STORED = Path(__file__).parents[1] / "data/state"
 
 
@@ -32,14 +33,14 @@ def busy_records():
 
 def test_what_is_saved_can_be_read_at_once_and_whole(tmp_path):
     records, store = busy_records(), Store(tmp_path)
-    store.replace({"gone": records["a"]})
-    store.save({**records, "gone": None})
-    assert read_records(tmp_path) == records
+    store.save({"gone": records["a"]}, ROOTS)
+    store.save({**records, "gone": None}, ROOTS)
+    assert read_store(tmp_path) == (records, ROOTS)
 
 
 def test_format_1_still_opens(tmp_path):
     shutil.copy(STORED / "format-1.db", tmp_path / "state.db")
-    records = read_records(tmp_path)
+    records = read_store(tmp_path).pods
     app, resizing, hold = (records[uid].claims["app"] for uid in "abc")
     assert list(map(len, app.grant.order)) == [2, 4]
     assert (len(app.keep), app.notice.deadline, len(app.notice.restore(0).coming.cpus)) == (
@@ -48,21 +49,22 @@ def test_format_1_still_opens(tmp_path):
         4,
     )
     assert records["a"].claims["side"].confined
+    assert "kubepods" in read_store(tmp_path).roots
     assert [each.memory for each in resizing.pending.restore().booking.values()] == [2 * MI]
     assert (hold.container, len(hold.grant.restore().cpus)) == ("", 2)
 
 
 def test_a_full_disk_is_outlived(tmp_path):
     records, store = busy_records(), Store(tmp_path)
-    store.replace({})
+    store.save({}, ROOTS)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
-        store.save(records)
+        store.save(records, ROOTS)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert store.failing
-    store.replace(records)
-    assert (store.failing, read_records(tmp_path)) == (False, records)
+    store.mend()
+    assert (store.failing, read_store(tmp_path).pods) == (False, records)

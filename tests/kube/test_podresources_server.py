@@ -3,24 +3,37 @@ import json
 import shutil
 import stat
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
 import pytest
 
-from nri_plugin.kube.podresources_client import KubeletError, PodResourcesClient
-from nri_plugin.kube.podresources_server import MAX_CALLS, Allocations, PodResourcesServer
+from nri_plugin.engine.mode import Mode
+from nri_plugin.kube.podresources import KubeletError
+from nri_plugin.kube.podresources_client import PodResourcesClient
+from nri_plugin.kube.podresources_server import MAX_CALLS, PodResourcesServer
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import podresources_pb2 as api
 from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.topology.cpuset import CpuSet
-from tests.allocation.world import M32, MI, World, rules
+from tests.allocation.world import M8, M32, MI, World, rules
 from tests.devices.device_tree import device_tree, until
 
 BOOKING = {0: Resources(memory=10, scalars={"hugepages-2Mi": 4}), 1: Resources(memory=5)}
-CONTAINERS = {("ns", "pod", "app"): (CpuSet.parse("2-3"), BOOKING)}
 GET = api.GetPodResourcesRequest(pod_namespace="ns", pod_name="pod").SerializeToString()
+
+
+def snapshot(**policy):
+    """`ns/pod/app` has the CPUs 2-3 of 1-7, and all of BOOKING."""
+    world = World(replace(rules(M8, **policy), capacity=BOOKING))
+    world.down = True
+    world.run("pod", 2, cpuset="2-3")
+    world.restart()
+    taken = world.engine.snapshot()
+    views = [v._replace(grant=v.grant._replace(booking=BOOKING)) for v in taken.containers]
+    return replace(taken, containers=tuple(views))
 
 
 @pytest.fixture
@@ -33,8 +46,8 @@ def node():
         kubelet.offer({"gpu": [0, 1]})
         kubelet.admit("ns", "pod", {"app": {"gpu": [1]}, "shared": {}})
         node = SimpleNamespace(kubelet=kubelet, run=runner.run, run_dir=tree.config.run_dir)
-        node.books = Allocations(CpuSet.parse("1-7"), {}, CONTAINERS)
-        node.server = PodResourcesServer(tree.config, lambda: node.books)
+        node.snapshot = snapshot()
+        node.server = PodResourcesServer(tree.config, lambda: node.snapshot)
         node.client = PodResourcesClient(tree.config.run_dir)
         node.call = lambda method, request=b"": runner.run(node.client.call(method, request, 20))
 
@@ -70,7 +83,7 @@ def test_allocatable_adds_cpus_to_kubelets_devices(node):
 
 
 def test_static_memory_is_totalled_for_a_container_and_listed_by_node_for_the_machine(node):
-    node.books = Allocations(CpuSet.parse("1-7"), BOOKING, CONTAINERS)
+    node.snapshot = snapshot(static_memory=True)
     pod = api.GetPodResourcesResponse.FromString(node.call("Get", GET)).pod_resources
     assert memory(pod.containers[0].memory) == [
         ("memory", 15, [0, 1]),
@@ -147,9 +160,24 @@ def test_a_go_client_reads_the_cpus(node, authority):
     assert node.run(read())["podResources"][0]["containers"][0]["cpuIds"] == ["2", "3"]
 
 
-def test_static_memory_is_reported_on_every_node_that_it_may_come_from():
+def test_static_memory_is_reported_on_every_node_that_it_may_come_from(node):
     world = World(rules(M32, static_memory=True))
-    cpus = world.run("a", 20, memory=MI)
-    (reported, booking) = Allocations.of(world.books).containers["ns", "a", "app"]
-    assert (reported, sorted(booking)) == (cpus, [0, 1])
-    assert sum(each.memory for each in booking.values()) == MI
+    cpus = world.run("pod", 20, memory=MI)
+    node.snapshot = world.engine.snapshot()
+    app = api.GetPodResourcesResponse.FromString(node.call("Get", GET)).pod_resources.containers[0]
+    assert (CpuSet.of(app.cpu_ids), memory(app.memory)) == (cpus, [("memory", MI, [0, 1])])
+
+
+def test_in_standby_kubelets_own_cpus_pass_through(node):
+    node.kubelet.pods[0].containers[0].cpu_ids[:] = [4, 5]
+    node.snapshot = replace(node.snapshot, mode=Mode.STANDBY, containers=())
+    assert (
+        api.GetPodResourcesResponse.FromString(node.call("Get", GET)).pod_resources
+        == (node.kubelet.pods[0])
+    )
+
+
+def test_before_the_runtime_has_listed_its_containers_calls_fail(node):
+    node.snapshot = replace(node.snapshot, mode=Mode.STARTING, containers=())
+    with pytest.raises(KubeletError, match=r"^UNAVAILABLE: nri-cpuset has not yet"):
+        node.call("List")

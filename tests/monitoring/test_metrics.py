@@ -1,9 +1,10 @@
 import re
 
+import pytest
+
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.monitoring.counters import REASONS
-from nri_plugin.monitoring.metrics import HELP, PREFIX
+from nri_plugin.monitoring.counters import NAMESPACE, REASONS
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, REPOSITORY, samples, series
@@ -86,15 +87,16 @@ def test_every_kind_of_event_has_its_series():
 def test_the_docs_list_every_metric_with_its_type_and_labels(node):
     node.run(make_pod("db", 2))
     node.run(make_pod("big", 99))
-    types = dict(re.findall(rf"^# TYPE {PREFIX}(\w+) (\w+)", node.http_get()[1], re.MULTILINE))
-    assert types.keys() == HELP.keys()
+    types = dict(re.findall(rf"^# TYPE {NAMESPACE}_(\w+) (\w+)", node.http_get()[1], re.MULTILINE))
     labels = {each.name.removesuffix("_sum"): set(each.labels) for each in samples(node)}
     page = (REPOSITORY / "docs/metrics.md").read_text()
     rows = re.findall(
         r"^\| `(\w+)(?:\{(.*?)\})?` \| (counter|gauge|histogram) ", page, re.MULTILINE
     )
     documented = {name: (kind, set(re.findall(r"\w+", listed))) for name, listed, kind in rows}
-    assert documented == {name: (kind, labels[PREFIX + name]) for name, kind in types.items()}
+    assert documented == {
+        name: (kind, labels[f"{NAMESPACE}_{name}"]) for name, kind in types.items()
+    }
     for kind in Kind:
         assert f"\n| `{kind}` |" in page
     rules = (REPOSITORY / "deploy/alerts.yaml").read_text()
@@ -102,4 +104,11 @@ def test_the_docs_list_every_metric_with_its_type_and_labels(node):
     kubelet = page.partition("## From kubelet")[2].partition("\n## ")[0]
     ours = re.findall(r"\| `(?:sum\(|1000 \* sum\()?(\w+)[^|]*\|$", kubelet, re.MULTILINE)
     assert ours
-    assert set(ours) <= HELP.keys()
+    assert set(ours) <= types.keys()
+
+
+@pytest.mark.parametrize("containerd", ["1.7.24", "2.1.9", "2.3.0"])
+def test_a_start_is_timed_under_its_own_name_however_the_runtime_sends_it(make_node, containerd):
+    node = make_node(containerd=containerd)
+    node.run(make_pod("db", 2))
+    assert series(node, "request_duration_seconds_count", "method")["StartContainer"] == 1

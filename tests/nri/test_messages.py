@@ -51,7 +51,8 @@ def test_above_256_cpus_the_quota_tells_the_size():
     ],
 )
 def test_the_size_after_an_update(update, cpus):
-    assert messages.resized(Size(2000), update, Qos.GUARANTEED).whole_cpus == cpus
+    asked = messages.resize_request(nri_pb2.Event(linux_resources=update), Qos.GUARANTEED)
+    assert asked.applied_to(Size(2000)).whole_cpus == cpus
 
 
 def test_only_the_resized_containers_own_update_may_fail_the_request():

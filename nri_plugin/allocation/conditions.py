@@ -1,0 +1,64 @@
+"""The ways in which a running container falls short of the promises.
+
+Conditions are derived from the books whenever someone asks, so each is reported for exactly as
+long as it is true. Its onset is also an event, `degraded`.
+"""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.events import Cause, Kind
+from nri_plugin.allocation.state import Container
+from nri_plugin.placement.request import Reason
+
+
+class ConditionType(StrEnum):
+    WRONG_SIZE = "WrongSize"
+    RESERVED_CPU = "ReservedCPU"
+    POD_LEVEL = "PodLevelResources"
+    IGNORED_ANNOTATION = "IgnoredAnnotation"
+    FAULT = "InternalError"
+
+
+class Condition(NamedTuple):
+    type: ConditionType
+    reason: str
+    """The reason of its event."""
+    message: str
+    """A sentence without its subject, such as `stays on reserved CPUs 0`."""
+
+
+def conditions(books: Books, container: Container) -> tuple[Condition, ...]:
+    found = []
+    if obstacle := books.waiting.get(container):
+        has, asks = len(container.grant.cpus), container.spec.size.millicpus / 1000
+        runs = f"on {has} CPUs" if has else "in the shared pool"
+        message = f"asks for {asks:g} CPUs but runs {runs}: {obstacle.problem}"
+        found.append(Condition(ConditionType.WRONG_SIZE, obstacle.reason, message))
+    if claim := container.claim:
+        if reserved := claim.grant.cpus & books.rules.reserved:
+            message = f"stays on reserved CPUs {reserved}"
+            found.append(Condition(ConditionType.RESERVED_CPU, Cause.RESERVED, message))
+        if claim.pod_level and container.spec.size.whole_cpus:
+            message = "runs shared: with pod-level resources, a neighbour has the pod's CPUs"
+            found.append(Condition(ConditionType.POD_LEVEL, Cause.POD_LEVEL, message))
+    if container.ignored:
+        message = f"runs without some of its annotations: {'; '.join(container.ignored)}"
+        found.append(Condition(ConditionType.IGNORED_ANNOTATION, Reason.ANNOTATION, message))
+    if container.fault:
+        message = f"could not be taken on: {container.fault}"
+        found.append(Condition(ConditionType.FAULT, Reason.INTERNAL, message))
+    return tuple(found)
+
+
+def report_conditions(books: Books, container: Container) -> None:
+    """Give an event for each of the container's conditions that has not had one."""
+    present = conditions(books, container)
+    for condition in present:
+        if condition.type not in container.reported:
+            cpus = container.grant.active
+            books.report(Kind.DEGRADED, condition.reason, container.ref, condition.message, cpus)
+    container.reported = tuple(condition.type for condition in present)

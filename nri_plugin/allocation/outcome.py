@@ -1,0 +1,42 @@
+"""What one step in the books has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nri_plugin.allocation.books import Books, Overwrite
+from nri_plugin.allocation.conditions import report_conditions
+from nri_plugin.allocation.events import Event
+from nri_plugin.allocation.records import PodRecord
+from nri_plugin.allocation.settings import Update, take_updates
+from nri_plugin.allocation.workload import PodSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """All that the store, the actuators, the subscribers and the reply need to know of a step."""
+
+    records: Mapping[str, PodRecord | None]
+    """By uid, each Guaranteed pod that has changed or ended. None if it has nothing to store."""
+    roots: frozenset[str]
+    """The cgroups above all pods."""
+    ended: tuple[PodSpec, ...]
+    overwrites: tuple[Overwrite, ...]
+    updates: tuple[Update, ...]
+    """Changes to containers' specs, which the reply has to carry."""
+    events: tuple[Event, ...]
+
+
+def conclude(books: Books, *, with_updates: bool) -> Outcome:
+    """End the open step, and return its outcome."""
+    updates = take_updates(books) if with_updates else ()
+    for container in books.changes.containers:
+        report_conditions(books, container)
+    changes = books.end_step()
+    records = {
+        uid: PodRecord.of(pod) if (pod := books.pods.get(uid)) and pod.claims else None
+        for uid in changes.pods
+    }
+    ended, overwrites = tuple(changes.ended), tuple(changes.overwrites)
+    return Outcome(records, books.roots, ended, overwrites, updates, tuple(changes.events))

@@ -1,0 +1,60 @@
+"""The extension point for whatever on the host has to follow the books."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.events import Cause
+from nri_plugin.allocation.outcome import Outcome
+from nri_plugin.allocation.rules import Rules
+from nri_plugin.allocation.state import Pod
+from nri_plugin.config.schema import Config
+from nri_plugin.host.store import Stored
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+
+
+class Drift(NamedTuple):
+    """A setting that an audit has found wrong, and has put back."""
+
+    where: str
+    cause: Cause
+    wrong: str
+    overlap: CpuSet = EMPTY
+    """The exclusive CPUs that it left open to others."""
+
+
+class Actuator:
+    """Keeps one kind of host setting in line with the books. Override what that kind needs.
+
+    After each step the enforcer calls `follow`. Then, whenever CPUs change hands, it calls every
+    `release`, moves the cpusets, and calls every `claim`. A container starts only after all that.
+    """
+
+    def configure(self, config: Config, rules: Rules) -> None:
+        """Take new settings. A step that covers every Guaranteed pod follows."""
+
+    def start_over(self, books: Books) -> None:
+        """Assume nothing, and learn what an earlier run has left on the host."""
+
+    def follow(self, books: Books, outcome: Outcome) -> None:
+        """Work out what is wanted for the pods in `outcome.records`. It precedes the reply."""
+
+    def release(self) -> None:
+        """Let go of CPUs that are no longer wanted, before anyone else is given them."""
+
+    def claim(self) -> None:
+        """Take the CPUs that are wanted, now that everyone else has left them."""
+
+    def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
+        """Read back and repair one pod's settings, or for None those of the node."""
+        return ()
+
+    async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
+        """Give back what was changed, and return a sentence for each thing.
+
+        It may run without a daemon, so `stored` is all that it knows. Unless it is `for_good`,
+        kubelet's static policy takes over.
+        """
+        return []

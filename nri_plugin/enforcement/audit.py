@@ -1,0 +1,103 @@
+"""Compares cpusets and quotas in the cgroups with what they should be, and repairs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.cgroup_paths import qos_cgroups
+from nri_plugin.allocation.events import Cause
+from nri_plugin.allocation.settings import UNLIMITED, Setting, container_setting
+from nri_plugin.allocation.state import Container, Pod
+from nri_plugin.allocation.targets import Targets
+from nri_plugin.allocation.workload import Phase, Qos
+from nri_plugin.enforcement.actuator import Drift
+from nri_plugin.enforcement.writes import Writes, WriteState
+from nri_plugin.host.cgroups import Cgroups
+from nri_plugin.topology.cpuset import EMPTY
+
+
+class Audit(NamedTuple):
+    """One look at the cgroups. Each method repairs what it finds wrong, and yields it."""
+
+    books: Books
+    cgroups: Cgroups
+    targets: Targets
+    writes: Writes
+    repair: Callable[[str, Setting], None]
+
+    def of_roots(self) -> Iterator[Drift]:
+        for root in self.books.roots:
+            yield from self._root(root)
+            for path in qos_cgroups(root):
+                yield from self._maintained(path)
+
+    def of_pod(self, pod: Pod) -> Iterator[Drift]:
+        if pod.spec.qos is Qos.GUARANTEED:
+            yield from self._maintained(pod.spec.cgroup)
+        for container in pod.containers.values():
+            yield from self._container(container)
+
+    def _root(self, root: str) -> Iterator[Drift]:
+        """Widen a cpuset that someone has put above all pods, since it overrides ours."""
+        books, found = self.books, self.cgroups[root].cpus
+        needed = books.taken | (books.pool - books.rules.reserved)
+        if found and not needed <= found:
+            self.repair(root, Setting(found | needed))
+            wrong = f"cpuset.cpus was {found}, which leaves out {needed - found}"
+            yield Drift(root, Cause.CPUSET, wrong, books.taken - found)
+
+    def _maintained(self, path: str) -> Iterator[Drift]:
+        setting, state = self.targets.settings.get(path), self.writes.state(path)
+        if setting and state is WriteState.UNKNOWN:
+            if self.cgroups.exists(path):
+                self.repair(path, setting)  # It has only now appeared.
+        elif setting and state.is_settled:
+            yield from self._compare(path, setting, ours=True)
+
+    def _container(self, container: Container) -> Iterator[Drift]:
+        path, claim = container.spec.cgroup, container.claim
+        if not path or container.spec.phase is Phase.CREATED:
+            return
+        if claim is None:
+            yield from self._inheriting(path)
+        elif claim.pending or not self.writes.state(path).is_settled:
+            return  # The runtime or systemd is at work on it.
+        elif claim.grant.cpus:
+            expected = container_setting(self.books, container)
+            yield from self._compare(path, expected, ours=container.overridden)
+        elif container.overridden:
+            yield from self._maintained(path)
+        else:
+            yield from self._inheriting(path)
+
+    def _inheriting(self, path: str) -> Iterator[Drift]:
+        """Widen the cpuset of a shared container, which should leave its parent to decide."""
+        found, online = self.cgroups[path].cpus, self.books.rules.machine.online
+        if found and not self.books.pool <= found:
+            self.repair(path, Setting(online))
+            yield Drift(path, Cause.CPUSET, f"cpuset.cpus was {found}, not {online}")
+
+    def _compare(self, path: str, setting: Setting, *, ours: bool) -> Iterator[Drift]:
+        """Compare one cgroup with a setting. If its cpuset is `ours`, the file has to be there."""
+        cgroup, online = self.cgroups[path], self.books.rules.machine.online
+        found = cgroup.cpus
+        if found is None and ours and self.cgroups.exists(path):
+            found = EMPTY
+        if setting.cpus and found is not None and found & online != setting.cpus:
+            self.repair(path, Setting(setting.cpus))
+            overlap = ((found or online) - setting.cpus) & self.books.taken
+            wrong = f"cpuset.cpus was {found or 'empty'}, not {setting.cpus}"
+            yield Drift(path, Cause.CPUSET, wrong, overlap)
+        if setting.mems and (mems := cgroup.mems) is not None and mems != setting.mems:
+            self.repair(path, Setting(mems=setting.mems))
+            yield Drift(
+                path, Cause.CPUSET, f"cpuset.mems was {mems or 'empty'}, not {setting.mems}"
+            )
+        # Any limit will do where one is wanted: after a resize, kubelet's is newer than ours.
+        quota = cgroup.quota if setting.quota else None
+        if quota and (quota[0] == UNLIMITED) != (setting.quota == UNLIMITED):
+            self.repair(path, setting._replace(cpus=EMPTY, mems=EMPTY))
+            wrong = f"cpu.max had {'no quota' if quota[0] == UNLIMITED else quota[0]}"
+            yield Drift(path, Cause.QUOTA, wrong)

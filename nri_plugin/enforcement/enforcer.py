@@ -1,0 +1,87 @@
+"""Runs the actuators in the order that keeps CPUs exclusive."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.outcome import Outcome
+from nri_plugin.allocation.rules import Rules
+from nri_plugin.allocation.state import Pod
+from nri_plugin.config.schema import Config
+from nri_plugin.enforcement.actuator import Actuator, Drift
+from nri_plugin.enforcement.cpusets import Cpusets
+from nri_plugin.enforcement.notices import Notices
+from nri_plugin.enforcement.partitions import Partitions
+from nri_plugin.host.cgroups import Cgroups
+from nri_plugin.host.store import Stored
+from nri_plugin.host.systemd import Systemd
+
+_PUSH_DELAY_S = 0.005
+"""Far less than the runtime takes from creating a container to starting it."""
+
+
+def after_the_reply(work: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(_PUSH_DELAY_S, work)
+
+
+class Enforcer:
+    """The cpusets, and the other actuators that act just before and after they move."""
+
+    def __init__(
+        self,
+        cpusets: Cpusets,
+        others: Sequence[Actuator],
+        defer: Callable[[Callable[[], None]], None] = after_the_reply,
+    ) -> None:
+        self._cpusets, self._defer = cpusets, defer
+        cpusets.surround_with(others)
+        self._actuators = [*others, cpusets]
+
+    @classmethod
+    def for_host(cls, config: Config) -> Enforcer:
+        """Return an enforcer with every actuator that there is."""
+        cgroups = Cgroups(config.host)
+        cpusets = Cpusets(cgroups, Systemd(config.host))
+        return cls(cpusets, [Partitions(cgroups), Notices(config)])
+
+    def configure(self, config: Config, rules: Rules) -> None:
+        for actuator in self._actuators:
+            actuator.configure(config, rules)
+
+    def start_over(self, books: Books) -> None:
+        for actuator in self._actuators:
+            actuator.start_over(books)
+
+    def stop(self) -> None:
+        """Drop whatever is still to be written, and leave the host as it is."""
+        self._cpusets.stop()
+
+    def enforce(self, books: Books, outcome: Outcome, *, after_reply: bool) -> None:
+        """Start on the outcome of a step: now, or just after the reply."""
+        for actuator in self._actuators:
+            actuator.follow(books, outcome)
+        if not after_reply:
+            self._cpusets.push()
+        elif outcome.records:
+            self._defer(self._cpusets.push)
+
+    async def barrier(self, limit: float) -> None:
+        """Return once the kernel enforces every step so far, within about `limit` seconds."""
+        await self._cpusets.barrier(limit)
+
+    def audit(self, books: Books, pod: Pod | None) -> list[Drift]:
+        # Cpusets go first, since a partition cannot be mended on the wrong cpuset.
+        return [drift for each in reversed(self._actuators) for drift in each.audit(books, pod)]
+
+    async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
+        """Give everything back. Raises Unreachable if systemd cannot be told."""
+        done = []
+        for actuator in self._actuators:
+            done += await actuator.undo(stored, for_good=for_good)
+        return done
+
+    async def close(self) -> None:
+        """Finish what is under way. Every setting stays, so containers keep their CPUs."""
+        await self._cpusets.close()
