@@ -37,7 +37,7 @@ def _latest(run_dir: Path, query: Answer, limit: int) -> Answer:
     answer = page = ask(run_dir, "events", query=query | {"limit": min(limit, MAX_EVENTS)})
     while len(page["events"]) == MAX_EVENTS and (missing := limit - len(answer["events"])):
         window = {"limit": min(missing, MAX_EVENTS), "older_than": page["events"][0]["id"]}
-        page = ask(run_dir, "events", query=query | window)
+        page = ask(run_dir, "events", query=query | window | {"before": answer["cursor"]})
         # An event that is repeated meanwhile moves, and can bring others round again.
         known = {event["id"] for event in answer["events"]}
         older = [event for event in page["events"] if event["id"] not in known]
@@ -94,11 +94,13 @@ def events(
       sudo nri-cpuset events --kind refused --kind resize_refused --follow
     """
     run_dir = find_run_dir(config_path)
-    filters = {"subject": subject.strip("/ "), "kinds": kinds, "reasons": reasons, "since": since}
+    filters = {"subject": subject.strip("/ "), "kinds": kinds, "reasons": reasons}
     after, complaint = 0, ""
 
     def question() -> Answer:
-        return _latest(run_dir, filters | {"after": after}, sys.maxsize if after else limit)
+        if after:  # Without `since`, which would hide new events once the clock is set back.
+            return _latest(run_dir, filters | {"after": after}, sys.maxsize)
+        return _latest(run_dir, filters | {"since": since}, limit)
 
     for answer in polled(question, _POLL_S) if follow else [question()]:
         if isinstance(answer, UserError):

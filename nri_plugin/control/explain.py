@@ -16,6 +16,7 @@ from nri_plugin.devices.locator import Locator
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.snapshot import ContainerView
 from nri_plugin.monitoring.history import History, Query
+from nri_plugin.monitoring.limits import shortened_why
 from nri_plugin.pacing import paced
 from nri_plugin.placement.alignment import alignment
 from nri_plugin.placement.request import Reason, Refusal
@@ -42,7 +43,7 @@ async def explain(engine: Engine, locator: Locator, history: History, subject: s
     elif not events:
         raise not_found
     if report["state"] == "exclusive":
-        report["first_why"] = () if first_why == report["why"] else first_why
+        report["first_why"] = () if first_why == shortened_why(report["why"]) else first_why
     if refusal:
         report["refusal"] = refusal_row(refusal)
         report["refusal"]["largest_free_block"] = snapshot.largest_free_blocks

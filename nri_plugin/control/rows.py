@@ -11,6 +11,7 @@ from nri_plugin.allocation.events import ContainerRef
 from nri_plugin.allocation.state import Container, StandingRefusal
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.engine.snapshot import ContainerView
+from nri_plugin.monitoring.limits import shortened
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
 
@@ -33,8 +34,10 @@ def container_row(machine: Machine, view: ContainerView, pool: CpuSet) -> Report
         "millicpus": view.millicpus,
         "exclusive": bool(grant.cpus),
         "cpus": str(grant.active or pool),
-        "conditions": [each._asdict() for each in view.conditions],
-        "problem": "; ".join(each.message for each in view.conditions),
+        "conditions": [
+            each._asdict() | {"message": shortened(each.message)} for each in view.conditions
+        ],
+        "problem": shortened("; ".join(each.message for each in view.conditions)),
     }
     if view.qos is Qos.GUARANTEED:
         row |= {"idle": str(grant.idle), "mems": str(grant.mems), "keep": str(view.keep)}
@@ -52,6 +55,7 @@ def refusal_row(refusal: StandingRefusal) -> Report:
         "operation": refusal.operation,
         "millicpus": refusal.size.millicpus,
         **refusal.obstacle._asdict(),
+        "problem": shortened(refusal.obstacle.problem),
         "since": refusal.since,
     }
 

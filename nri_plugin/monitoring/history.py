@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -16,13 +15,14 @@ import msgspec
 from nri_plugin.allocation.events import Event
 from nri_plugin.errors import Trouble
 from nri_plugin.monitoring.archive import PATIENCE_S, Archive, Unavailable
+from nri_plugin.monitoring.clock import TICKS_PER_S, BootClock
+from nri_plugin.monitoring.limits import shortened, shortened_why
 
 MAX_EVENTS = 500
 """In one answer: the daemon keeps the memory that its largest answer took."""
 IN_MEMORY = 500
 MAX_UNSAVED = 2000
 """Memory holds up to this many, while the disk lacks them."""
-MAX_TEXT = 1000
 FOLD_WITHIN_S = 600.0
 """The same event after a longer silence is news again."""
 
@@ -37,6 +37,7 @@ class Entry(msgspec.Struct, gc=False):
     """An event and its repeats."""
 
     id: int
+    """The tick at which it first happened. The wall-clock times below order nothing."""
     time: float
     last: float
     count: int
@@ -59,14 +60,15 @@ class Query(msgspec.Struct):
     since: float = 0
     after: int = 0
     """Only entries that are newer than this `cursor`."""
+    before: int = 0
+    """The `cursor` of the first page, so that later pages end at the same moment."""
     older_than: int = 0
     """The id of the entry at which the page before ended."""
     limit: Annotated[int, msgspec.Meta(gt=0, le=MAX_EVENTS)] = MAX_EVENTS
 
     def matches(self, entry: Entry) -> bool:
         return (
-            entry.id > self.after
-            and entry.last >= self.since
+            entry.last >= self.since
             and (not self.subject or f"{entry.subject}/".startswith(f"{self.subject}/"))
             and (not self.kinds or entry.kind in self.kinds)
             and (not self.reasons or entry.reason in self.reasons)
@@ -90,8 +92,10 @@ class History:
         """By id, in the order of their last occurrence."""
         self._newest: dict[str | tuple[str, str, str], Entry] = {}
         """By subject, and by subject, kind and reason."""
-        # Ids come from the clock, so that they are unique across runs without asking the disk.
-        self._last_id = self._last_forgotten = time.time_ns() // 1000
+        self._last_ticks: dict[int, int] = {}
+        """By id, the tick of the last occurrence."""
+        self._clock = BootClock()
+        self._last_forgotten = self._clock.tick()
         self._unsaved: dict[int, Entry] = {}
         self._changed = asyncio.Event()
         self._trouble = Trouble()
@@ -102,34 +106,35 @@ class History:
 
     def add(self, event: Event) -> Entry | None:
         """Add an event. Return its entry if it is news, and None if it is a repeat."""
-        subject, message = str(event.subject)[:MAX_TEXT], event.message[:MAX_TEXT]
+        subject, message = shortened(str(event.subject)), shortened(event.message)
         cpus, key = str(event.cpus), (subject, event.kind, event.reason)
-        entry = self._newest.get(key)
+        entry, now = self._newest.get(key), self._clock.tick()
         if entry and (
             event.repeats
             or (
                 entry is self._newest.get(subject)
                 and (entry.message, entry.cpus) == (message, cpus)
-                and event.time - entry.last < FOLD_WITHIN_S
+                and now - self._last_ticks[entry.id] < FOLD_WITHIN_S * TICKS_PER_S
             )
         ):
             entry.count, entry.last, entry.message = entry.count + 1, event.time, message
-            self._store(entry)
+            self._store(entry, now)
             return None
-        self._last_id += 1
-        when, kind, reason = event.time, event.kind, event.reason
-        entry = Entry(self._last_id, when, when, 1, kind, reason, subject, cpus, message, event.why)
+        when, kind, reason, why = event.time, event.kind, event.reason, shortened_why(event.why)
+        entry = Entry(now, when, when, 1, kind, reason, subject, cpus, message, why)
         self._newest[subject] = self._newest[key] = entry
-        self._store(entry)
+        self._store(entry, now)
         return None if event.repeats else entry
 
-    def _store(self, entry: Entry) -> None:
+    def _store(self, entry: Entry, now: int) -> None:
+        self._last_ticks[entry.id] = now
         self._unsaved.pop(entry.id, None)
         self._entries[entry.id] = self._unsaved[entry.id] = entry
         self._entries.move_to_end(entry.id)
         while len(self._entries) > min(max(IN_MEMORY, len(self._unsaved)), MAX_UNSAVED):
             _, old = self._entries.popitem(last=False)
             self._unsaved.pop(old.id, None)
+            del self._last_ticks[old.id]
             self._last_forgotten = max(self._last_forgotten, old.id)
             for key in (old.subject, (old.subject, old.kind, old.reason)):
                 if self._newest.get(key) is old:
@@ -137,13 +142,18 @@ class History:
         self._changed.set()
 
     async def find(self, query: Query) -> Found:
-        cursor = self._last_id
+        clock, cursor = self._clock, self._clock.tick()
+        cursor = min(query.before or cursor, cursor)
+        # All of this boot is newer than a cursor from before it.
+        after = query.after if clock.boot < query.after < cursor else clock.boot
         found: list[Entry] = []
         try:
-            async with aclosing(self._newest_first(query)) as entries:
+            async with aclosing(self._newest_first(query, after)) as entries:
                 async for entry in entries:
                     # What has come since the cursor belongs to the next question.
-                    if query.matches(entry) and not cursor < entry.id <= self._last_id:
+                    early = cursor < entry.id <= clock.latest
+                    due = after < entry.id < cursor if query.after else not early
+                    if due and query.matches(entry):
                         found.append(entry)
                         if len(found) == query.limit:
                             break
@@ -151,8 +161,8 @@ class History:
             return Found(found[::-1], cursor, complete=False)
         return Found(found[::-1], cursor, complete=True)
 
-    async def _newest_first(self, query: Query) -> AsyncGenerator[Entry, None]:
-        memory_suffices = query.after >= self._last_forgotten
+    async def _newest_first(self, query: Query, after: int) -> AsyncGenerator[Entry, None]:
+        memory_suffices = after >= self._last_forgotten
         recent = list(reversed(self._entries.values()))
         ids, start, older_than = [entry.id for entry in recent], 0, query.older_than
         if older_than in self._entries:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from nri_plugin.pacing import REST_S
 
 MAX_CONNECTIONS = 16
+MAX_UNSENT_BYTES = 16 << 20
+"""Of all the answers that clients have yet to take. The newest is always kept."""
 CLIENT_TIMEOUT_S = 5.0
 """For sending the request, and again for taking the answer."""
 
@@ -35,6 +37,8 @@ class Listener:
         self._talks: set[asyncio.Task[None]] = set()
         self._idle: list[asyncio.Task[None]] = []
         """Those that wait for their client, longest first."""
+        self._unsent: dict[socket.socket, tuple[int, asyncio.Timeout]] = {}
+        """The size and the deadline of each answer that is on its way, oldest first."""
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -72,20 +76,32 @@ class Listener:
             with suppress(OSError):  # TimeoutError is one.
                 async with self._waiting_for_client():
                     request = await self._read(connection)
-                answer = await self._endpoint.answer(request, connection)
-                async with self._waiting_for_client():
-                    await asyncio.get_running_loop().sock_sendall(connection, answer)
+                await self._send(connection, await self._endpoint.answer(request, connection))
         except Exception:
             log.exception("cannot answer a client")
 
+    async def _send(self, connection: socket.socket, answer: bytes) -> None:
+        """Send an answer, and hang up on the slowest readers if theirs take too much room."""
+        unsent = self._unsent
+        while unsent and len(answer) + sum(size for size, _ in unsent.values()) > MAX_UNSENT_BYTES:
+            _, deadline = unsent.pop(next(iter(unsent)))
+            if not deadline.expired():
+                deadline.reschedule(0)
+        try:
+            async with self._waiting_for_client() as deadline:
+                unsent[connection] = len(answer), deadline
+                await asyncio.get_running_loop().sock_sendall(connection, answer)
+        finally:
+            unsent.pop(connection, None)
+
     @asynccontextmanager
-    async def _waiting_for_client(self) -> AsyncIterator[None]:
+    async def _waiting_for_client(self) -> AsyncIterator[asyncio.Timeout]:
         talk = asyncio.current_task()
         assert talk
         self._idle.append(talk)
         try:
-            async with asyncio.timeout(CLIENT_TIMEOUT_S):
-                yield
+            async with asyncio.timeout(CLIENT_TIMEOUT_S) as deadline:
+                yield deadline
         finally:
             self._idle.remove(talk)
 

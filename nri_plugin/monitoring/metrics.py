@@ -15,6 +15,7 @@ from nri_plugin.config.schema import HostIsolation
 from nri_plugin.engine.snapshot import Snapshot
 from nri_plugin.monitoring.counters import NAMESPACE
 from nri_plugin.monitoring.history import History
+from nri_plugin.monitoring.limits import MAX_TROUBLED, fair_selection
 from nri_plugin.wording import printable
 
 GAUGES = {
@@ -104,7 +105,7 @@ def _containers(snapshot: Snapshot) -> Iterator[Metric]:
         (*_names(each.ref), each.operation, each.obstacle.reason): max(
             snapshot.time - each.since, 0
         )
-        for each in reversed(snapshot.refusals)
+        for each in reversed(fair_selection(snapshot.refusals, MAX_TROUBLED))
     }
     yield _series("container_refused_seconds", (*_NAMES, "operation", "reason"), ages)
 

@@ -1,13 +1,14 @@
 import asyncio
 import os
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from nri_plugin.allocation.events import Event, Kind
-from nri_plugin.monitoring import archive
+from nri_plugin.monitoring import archive, clock, limits
 from nri_plugin.monitoring import history as module
 from nri_plugin.monitoring.history import History, Query
 from nri_plugin.simulation.pod import make_pod
@@ -61,13 +62,61 @@ def subjects(entries):
             [REFUSED, *numbered([1]), REFUSED], [1, 2], id="other containers do not come between"
         ),
         pytest.param([GOT, GAVE, GOT], [1, 1, 1], id="a restart keeps its sequence"),
-        pytest.param([REFUSED, REFUSED._replace(time=9000)], [1, 1], id="long after, it is news"),
+        pytest.param([REFUSED, REFUSED._replace(time=9000)], [2], id="the date is set forward"),
+        pytest.param([REFUSED, REFUSED._replace(time=1)], [2], id="the date is set back"),
     ],
 )
 def test_folding_is_the_same_in_memory_and_on_disk(tmp_path, events, counts):
     first = run(tmp_path, events).entries
     assert [each.count for each in first] == counts
     assert run(tmp_path).entries == first
+
+
+def test_the_same_event_after_a_long_silence_is_news_though_the_date_is_set_back(
+    tmp_path, monkeypatch
+):
+    def events():
+        yield REFUSED
+        later = time.clock_gettime_ns(time.CLOCK_BOOTTIME) + int(module.FOLD_WITHIN_S * 1e9)
+        monkeypatch.setattr(time, "clock_gettime_ns", lambda _: later)
+        yield REFUSED._replace(time=1)
+
+    assert [each.count for each in run(tmp_path, events()).entries] == [1, 1]
+
+
+@pytest.mark.parametrize("step_s", [120, -3600, 0])
+def test_ids_and_cursors_go_on_across_runs_when_the_date_is_set(tmp_path, monkeypatch, step_s):
+    now, cursor, seen = time.time_ns(), 0, []
+    for turn, step in enumerate([0, step_s, 0]):
+        monkeypatch.setattr(time, "time_ns", lambda step=step: now + step * 10**9)
+        found = run(tmp_path, numbered([3 * turn]), after=cursor)
+        seen, cursor = seen + found.entries, found.cursor
+        run(tmp_path, numbered([3 * turn + 1, 3 * turn + 2]))  # A run that the follower misses.
+    seen += run(tmp_path, after=cursor).entries
+    assert subjects(seen) == subjects(numbered(range(9)))
+    assert seen == everything(tmp_path) == sorted(seen, key=lambda each: each.id)
+
+
+def test_boots_keep_their_order_and_none_is_new_to_a_later_cursor(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "clock_gettime_ns", lambda _: 10**10)
+    for boot in range(8):
+        monkeypatch.setattr(clock, "read_text", lambda _, boot=boot: f"boot {boot}")
+        cursor = run(tmp_path, numbered([boot])).cursor
+        assert run(tmp_path, after=cursor).entries == []
+    entries = everything(tmp_path)
+    assert subjects(entries) == subjects(numbered(range(8)))
+    assert all(float(each.id) == each.id for each in entries)
+
+
+def test_a_later_page_has_nothing_that_came_after_the_first(tmp_path):
+    cursor = run(tmp_path, numbered([0])).cursor
+    assert subjects(run(tmp_path, numbered([1]), before=cursor).entries) == subjects(numbered([0]))
+
+
+def test_an_entry_is_small_whatever_the_event(tmp_path):
+    (entry,) = run(tmp_path, [GOT._replace(message="m" * 10**5, why=("w" * 700,) * 999)]).entries
+    assert (len(entry.message), len("".join(entry.why))) == (limits.MAX_TEXT, limits.MAX_WHY)
+    assert entry.why[-1].endswith("…")
 
 
 def test_a_fold_keeps_the_first_time_and_the_last_words(tmp_path):

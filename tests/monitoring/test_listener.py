@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from contextlib import ExitStack
 
 import pytest
 
@@ -36,3 +37,29 @@ def test_a_client_that_stalls_is_hung_up_on(monkeypatch, request_):
         return received
 
     assert asyncio.run(stall()) < HUGE
+
+
+def test_the_slowest_readers_make_room_for_a_new_answer(monkeypatch):
+    monkeypatch.setattr(listener, "CLIENT_TIMEOUT_S", 600)
+    monkeypatch.setattr(listener, "MAX_UNSENT_BYTES", 2 * HUGE)
+
+    async def answer(request, connection):
+        return bytes(HUGE)
+
+    async def read_late():
+        loop, listening = asyncio.get_running_loop(), socket.create_server(("127.0.0.1", 0))
+        serving = asyncio.create_task(Listener(listening, Endpoint(b"\n", 100, answer)).run())
+        with ExitStack() as stack:
+            received = {}
+            for _ in range(4):
+                client = stack.enter_context(socket.create_connection(listening.getsockname()))
+                client.sendall(b"\n")
+                client.setblocking(False)
+                received[client] = len(await loop.sock_recv(client, 1))
+            for client in received:
+                while more := await loop.sock_recv(client, HUGE):
+                    received[client] += len(more)
+        serving.cancel()
+        return [size == HUGE for size in received.values()]
+
+    assert asyncio.run(read_late()) == [False, False, True, True]

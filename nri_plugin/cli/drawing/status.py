@@ -156,3 +156,6 @@ def _problems(status: Answer) -> Iterator[Text]:
         age = duration(status["time"] - each["since"])
         about = printable(f" {each['subject']}, for {age}: {each['problem']}")
         yield Text.assemble((what, "bold red"), _breakable(about))
+    for state, count in status.get("unlisted", {}).items():
+        if count:
+            yield Text(f"Too many to list: {count} more {state}", "yellow")
