@@ -7,7 +7,7 @@ from typing import TextIO
 import click
 
 import nri_plugin
-from benchmarks import admission, latency, placement, resources, starting
+from benchmarks import admission, growth, latency, placement, resources, starting, worst
 from benchmarks.results import HEADING, Row, chart
 from benchmarks.rig import Options
 from nri_plugin.errors import UserError
@@ -21,10 +21,14 @@ THROUGH_THE_SOCKET = {
     "memory": resources.memory,
     "idle": resources.idle,
     "loaded": resources.loaded,
+    "worst": worst.worst,
+    "growth": growth.growth,
 }
 IN_PROCESS = {"placement": placement.main, "admission": admission.main}
 SECTIONS = (*THROUGH_THE_SOCKET, *IN_PROCESS)
 OURS_ONLY = ("disturbed", *IN_PROCESS)
+PROMISES = ("worst", "growth")
+"""A miss in these fails the run. They use our commands, so `--plugin` must be an nri-cpuset."""
 _AT_LEAST_ONE = click.IntRange(1)
 
 
@@ -51,6 +55,7 @@ def main(
     """Measure the real daemon through its socket, and print each figure beside its target.
 
     The floor is a process that replies with nothing. It gets each request right after the plugin.
+    A miss in `worst` or `growth` makes the exit status 1.
 
     \b
     Example:
@@ -65,9 +70,12 @@ def main(
     # An installed package has bytecode. Compiling at each start costs time and memory.
     compileall.compile_dir(nri_plugin.__path__[0], quiet=2)
     options, rows, failed = Options(plugin, rounds, events, seconds), [], []
-    for name in sections or [s for s in SECTIONS if not (plugin and s in OURS_ONLY)]:
+    skipped = (*OURS_ONLY, *PROMISES) if plugin else ()
+    for name in sections or [each for each in SECTIONS if each not in skipped]:
         try:
-            rows += _run(name, options)
+            rows += (measured := list(_run(name, options)))
+            if name in PROMISES and (missed := sum(row.verdict == "MISS" for row in measured)):
+                raise UserError(f"it missed {missed} of its targets")
         except (UserError, OSError) as error:
             click.echo(f"{name} failed: {error}", err=True)
             failed.append(name)
@@ -75,7 +83,7 @@ def main(
     if svg:
         svg.write(chart(rows))
     if failed:
-        raise click.ClickException(f"could not measure: {', '.join(failed)}")
+        raise click.ClickException(f"failed: {', '.join(failed)}")
 
 
 def _run(section: str, options: Options) -> Iterator[Row]:

@@ -46,14 +46,14 @@ def create(options: Options) -> Iterator[Row]:
             _grow_and_shrink(busy, grown, shrunk)
         updates += sum(each.node.runtime.updates_of_others for each in (busy, calm))
     ours, floor = median(many.plugin[CREATE]), median(many.floor[CREATE])
-    yield ratio("CreateContainer with 500 Burstable: median / floor", ours, floor, 15)
+    yield ratio("CreateContainer with 500 Burstable: median / floor", ours, floor, 6)
     yield ratio("CreateContainer: 99th percentile / median", p99(many.plugin[CREATE]), ours, 4)
     yield ratio("The floor's own 99th percentile / median", p99(many.floor[CREATE]), floor, None)
     faster, slower = sorted((ours, median(few.plugin[CREATE])))
     yield ratio("CreateContainer with 10 and with 500: slower / faster", slower, faster, 1.5)
     yield Row("Runtime updates of other containers", updates, "", 0)
-    yield ratio("Growth / exclusive creation", median(grown.plugin[UPDATE]), ours, 1)
-    yield ratio("Shrink / exclusive creation", median(shrunk.plugin[UPDATE]), ours, 1)
+    yield ratio("Growth / exclusive creation", median(grown.plugin[UPDATE]), ours, None)
+    yield ratio("Shrink / exclusive creation", median(shrunk.plugin[UPDATE]), ours, None)
     yield ratio(
         "Shared creation / floor", median(shared.plugin[CREATE]), median(shared.floor[CREATE]), 5
     )

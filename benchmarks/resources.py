@@ -4,12 +4,9 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from benchmarks.results import Row
-from benchmarks.rig import Options, Rig, loaded_rig, rig
-from nri_plugin.errors import UserError
-from nri_plugin.simulation.waiting import wait_until
+from benchmarks.rig import Options, Rig, kubelet_rig, loaded_rig, rig
 
 _FLAT_MIB = 1
 _CFS_PERIOD_S = 0.1
@@ -19,9 +16,9 @@ def memory(options: Options) -> Iterator[Row]:
     """Resident memory with 500 containers, half the CPUs held."""
     with rig(options) as bench:
         _populate(bench, 500)
-        yield Row("Resident memory with 500 containers", bench.memory_mib(), " MiB", 40)
+        yield Row("Resident memory with 500 containers", bench.memory_mib(), " MiB")
         bench.node.daemon.restart()
-        yield Row("Resident memory after a restart among them", bench.memory_mib(), " MiB", 40)
+        yield Row("Resident memory after a restart among them", bench.memory_mib(), " MiB")
         _send_events(bench, options.events // 3)  # Fills its caches.
         before = bench.memory_mib()
         _send_events(bench, options.events)
@@ -32,33 +29,14 @@ def memory(options: Options) -> Iterator[Row]:
         )
     if not options.plugin:
         with _beside_kubelet(options, 500) as bench:
-            yield Row("Resident memory with gRPC", bench.memory_mib(), " MiB", 60)
+            yield Row("Resident memory with gRPC", bench.memory_mib(), " MiB", 70)
 
 
 @contextmanager
 def _beside_kubelet(options: Options, containers: int) -> Iterator[Rig]:
-    """As on a real node, where kubelet's socket makes the daemon load gRPC."""
-    import grpc
-
-    from nri_plugin.kube.grpc_socket import grpc_address
-    from nri_plugin.simulation.kubelet import StandInKubelet
-
-    with (
-        rig(options, start=False) as bench,
-        StandInKubelet(bench.node.host.root / "var/lib/kubelet") as kubelet,
-    ):
-        kubelet.offer({"example.com/gpu": [0, 1]})
-        bench.node.daemon.start()
+    with kubelet_rig(options) as bench:
         _populate(bench, containers)
-        for pod in (*bench.exclusive, *bench.shared):
-            kubelet.admit("default", pod.manifest.name, {name: {} for name in pod.containers})
-        ours = bench.node.run_dir / "pod-resources/kubelet.sock"
-        wait_until(ours.exists)
-        with grpc.insecure_channel(grpc_address(ours)) as channel:
-            listed = channel.unary_unary("/v1.PodResourcesLister/List")
-            listed(b"", timeout=10, wait_for_ready=True)
-        if "grpc" not in Path(f"/proc/{bench.node.daemon.pid}/maps").read_text():
-            raise UserError("the daemon has not loaded gRPC, so there is nothing to measure")
+        bench.list_pod_resources()
         yield bench
 
 

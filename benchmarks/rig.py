@@ -9,20 +9,28 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import grpc
+
 from benchmarks.placement import SIZES
-from nri_plugin.allocation.workload import Qos
+from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.errors import UserError
+from nri_plugin.kube.grpc_socket import grpc_address
+from nri_plugin.manifests.pod import PodManifest
+from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.simulation.link import Exchange, Link
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
 from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.topology.machine import Machine
 
 MACHINE = "epyc-genoa-nps1-384"
+NRI_LIMIT_MS = 2000
+REPLY_LIMIT_MS = NRI_LIMIT_MS / 4
 # A slow plugin is to be measured, not dropped.
 _PATIENCE_S = 60.0
 
@@ -45,19 +53,66 @@ class Timings:
 
 
 class Rig:
+    """Loads a node with pods, and measures its plugin."""
+
     def __init__(self, node: SimulatedNode, floor: Link) -> None:
         self.node = node
         self.exclusive: list[Pod] = []
         self.shared: list[Pod] = []
+        self.kubelet: StandInKubelet | None = None
         self.random = random.Random(1)
         self._floor = floor
         self._names = (f"pod-{number}" for number in itertools.count())
 
     def run(self, cpus: float | dict[str, float], qos: Qos = Qos.GUARANTEED) -> Pod:
-        pod = self.node.run(make_pod(next(self._names), cpus, qos))
+        pod = self.start(make_pod(next(self._names), cpus, qos))
         if pod.refusals:
             raise UserError(f"the plugin refused a pod: {pod.refusals}")
         return pod
+
+    def start(self, manifest: PodManifest, devices: Sequence[Device] = ()) -> Pod:
+        """Start a pod that the plugin may refuse. Each of its containers gets `devices`."""
+        names = [each.name for each in manifest.containers]
+        if self.kubelet:
+            self.kubelet.admit(manifest.namespace, manifest.name, {name: {} for name in names})
+        return self.node.run(manifest, dict.fromkeys(names, devices))
+
+    def restart(self, lose_store: bool = False) -> list[float]:
+        """Restart the plugin, and return the seconds that each part of Synchronize took."""
+        node, parts = self.node, []
+
+        def note(event: str, exchange: Exchange) -> None:
+            if event == "Synchronize":
+                parts.append(exchange.seconds)
+
+        node.daemon.kill()
+        for path in node.run_dir.glob("state.db*") if lose_store else ():
+            path.unlink()
+        node.port.observers.append(note)
+        try:
+            node.daemon.start()
+        finally:
+            node.port.observers.remove(note)
+        return parts
+
+    def list_pod_resources(self) -> None:
+        """Call List on the daemon's PodResources socket, which it opens once gRPC is loaded."""
+        ours = self.node.run_dir / "pod-resources/kubelet.sock"
+        wait_until(ours.exists)
+        with grpc.insecure_channel(grpc_address(ours)) as channel:
+            listed = channel.unary_unary("/v1.PodResourcesLister/List")
+
+            def is_answered() -> bool:
+                try:
+                    listed(b"", timeout=_PATIENCE_S, wait_for_ready=True)
+                except grpc.RpcError as error:
+                    # Pods start here so fast that their lookups use up kubelet's rate limit.
+                    if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                        return False
+                    raise UserError(f"PodResources List failed: {error.details()}") from None
+                return True
+
+            wait_until(is_answered)
 
     def fill_half(self) -> None:
         while self._has_room():
@@ -128,6 +183,19 @@ def loaded_rig(options: Options, burstable: int) -> Iterator[Rig]:
         loaded.add_burstable(burstable)
         loaded.fill_half()
         yield loaded
+
+
+@contextmanager
+def kubelet_rig(options: Options) -> Iterator[Rig]:
+    """Make a rig with kubelet's socket, which makes the daemon load gRPC as on a real node."""
+    with (
+        rig(options, start=False) as bench,
+        StandInKubelet(bench.node.host.root / "var/lib/kubelet") as bench.kubelet,
+    ):
+        bench.kubelet.offer({"example.com/gpu": [0, 1]})
+        bench.node.daemon.start()
+        bench.list_pod_resources()
+        yield bench
 
 
 @contextmanager

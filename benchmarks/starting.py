@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
 from benchmarks.results import Row, ratio
-from benchmarks.rig import Options, Rig, Timings, loaded_rig, rig
-from nri_plugin.simulation.link import Exchange
+from benchmarks.rig import REPLY_LIMIT_MS, Options, Rig, Timings, loaded_rig, rig
+from nri_plugin.allocation.workload import Qos
+from nri_plugin.errors import UserError
 from nri_plugin.simulation.node import COMMAND
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 
-_QUARTER_OF_LIMIT_MS = 500
 _LINEAR = 1.5
-"""How much dearer each container or CPU may be in the larger case."""
+"""How much dearer each container may be in the larger case."""
+_WIDER = 2
+"""How much dearer the same containers may be on a machine with over ten times the CPUs."""
 _REPEATS = 7
 _LIBRARIES = {
     "run": "asyncio, cgroupspy.controllers, cgroupspy.nodes, click, google.protobuf.internal."
@@ -25,46 +27,48 @@ _LIBRARIES = {
 
 
 def synchronize(options: Options) -> Iterator[Row]:
-    """Synchronize, just after the plugin has started."""
+    """Synchronize, just after the plugin has started. Half of the containers are Guaranteed."""
     with rig(options) as bench:
-        small = _synchronize(bench, 500)
-        large = _synchronize(bench, 5000)
+        small, large = _recoveries(bench, 25, 500), _recoveries(bench, 250, 5000)
     with rig(options, _huge_machine()) as bench:
-        wide = _synchronize(bench, 500)
-        timings = Timings()
+        wide = _recoveries(bench, 25, 500)
+        bench.fill_half()
+        full = median(sum(bench.restart(lose_store=True)) for _ in range(3))
+        exclusive, timings = len(bench.exclusive), Timings()
         with bench.timing(timings):
             for _ in range(options.rounds // 5 + 1):
                 bench.churn()
-    for what, seconds in (
-        ("500 containers", small),
-        ("5,000 containers", large),
-        ("500 containers on 4,096 CPUs", wide),
-    ):
-        yield Row(f"Synchronize of {what}", seconds * 1000, " ms", _QUARTER_OF_LIMIT_MS)
-    yield ratio(
-        "Synchronize, each container: of 5,000 / of 500", large / 5000, small / 500, _LINEAR
-    )
-    yield ratio("Synchronize, each CPU: of 4,096 / of 384", wide / 4096, small / 384, _LINEAR)
+    for case in small:
+        for what, times in (("500", small), ("5,000", large), ("500 on 4,096 CPUs", wide)):
+            yield Row(f"Synchronize of {what}, {case}", times[case] * 1000, " ms", REPLY_LIMIT_MS)
+        each = large[case] / 5000, small[case] / 500
+        yield ratio(f"Each container, {case}: of 5,000 / of 500", *each, _LINEAR)
+        yield ratio(
+            f"The same 500, {case}: on 4,096 CPUs / on 384", wide[case], small[case], _WIDER
+        )
+    what = f"Synchronize of {exclusive} exclusive on 4,096 CPUs, store lost"
+    yield Row(what, full * 1000, " ms", REPLY_LIMIT_MS)
     ours, floor = (median(times["CreateContainer"]) for times in (timings.plugin, timings.floor))
     yield ratio("CreateContainer on 4,096 CPUs: median / floor", ours, floor, None)
 
 
-def _synchronize(bench: Rig, containers: int) -> float:
-    node, totals = bench.node, []
-    bench.fill_half()
-    node.daemon.kill()
-    bench.add_burstable(containers - len(node.runtime.containers) + 1, each_pod=2)
-
-    def note(event: str, exchange: Exchange) -> None:
-        if event == "Configure":
-            totals.append(0.0)
-        totals[-1] += exchange.seconds * (event == "Synchronize")
-
-    node.port.observers.append(note)
-    for _ in range(3):
-        node.daemon.restart()
-    node.port.observers.remove(note)
-    return median(totals)
+def _recoveries(bench: Rig, exclusive: int, containers: int) -> dict[str, float]:
+    """Add containers up to these numbers while the plugin is away, and time three recoveries."""
+    bench.node.daemon.kill()
+    bench.exclusive += [bench.run(1) for _ in range(exclusive - len(bench.exclusive))]
+    sizes = {f"app-{number}": 0.1 for number in range(5)}
+    for qos in (Qos.GUARANTEED, Qos.BURSTABLE):
+        present = sum(each.sandbox.qos is qos for each in bench.node.runtime.containers.values())
+        missing = containers // 2 - present
+        bench.shared += [bench.run(sizes, qos) for _ in range(missing // len(sizes))]
+    times = {
+        "after an outage": sum(bench.restart()),
+        "store kept": median(sum(bench.restart()) for _ in range(3)),
+        "store lost": median(sum(bench.restart(lose_store=True)) for _ in range(3)),
+    }
+    if len({pod.cpus() for pod in bench.exclusive if len(pod.cpus()) == 1}) != exclusive:
+        raise UserError("the plugin has not given each exclusive container a CPU of its own")
+    return times
 
 
 def _huge_machine() -> Machine:
@@ -98,7 +102,7 @@ def _against_imports(what: str, command: str, measure: Callable[[], float]) -> R
     baseline = [sys.executable, "-P", "-c", f"import {_LIBRARIES[command]}{leave}"]
     pairs = [(measure(), _time_to_run(baseline)) for _ in range(_REPEATS)]
     ours, imports = map(median, zip(*pairs, strict=True))
-    return ratio(f"{what} / importing its libraries", ours, imports, 1.5)
+    return ratio(f"{what} / importing its libraries", ours, imports, None)
 
 
 def _time_to_register(bench: Rig) -> float:

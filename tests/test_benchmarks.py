@@ -4,7 +4,13 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import __main__ as command
+from benchmarks.results import Row
 from nri_plugin.simulation.node import COMMAND
+from tests.lab import bench as lab
 
 
 def test_the_benchmarks_drive_a_plugin_by_its_command_line(tmp_path):
@@ -21,3 +27,51 @@ def test_the_benchmarks_drive_a_plugin_by_its_command_line(tmp_path):
     assert "move of the pool" in "".join(
         ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
     )
+
+
+@pytest.mark.parametrize(("value", "status"), [(1, 0), (3, 1), (float("nan"), 1)])
+def test_a_missed_promise_fails_the_run(monkeypatch, value, status):
+    monkeypatch.setitem(command.THROUGH_THE_SOCKET, "worst", lambda _: [Row("it", value, "x", 2)])
+    assert CliRunner().invoke(command.main, ["worst"]).exit_code == status
+
+
+@pytest.mark.parametrize(
+    ("masks", "left"),
+    [
+        pytest.param(["fff9"], 100.5, id="apart from the start"),
+        pytest.param(["ffff", "fffd", "00000000,0000fff9"], 102.5, id="it leaves in two steps"),
+        pytest.param(["ffff", "fffd"], None, id="a mask that changes and still overlaps"),
+        pytest.param([], None, id="a neighbour that is gone"),
+    ],
+)
+def test_the_labs_benchmark_waits_for_disjoint_masks(tmp_path, masks, left):
+    def status(mask):
+        return f"Name:\tsh\n\nCpus_allowed:\t{mask}\nCpus_allowed_list:\t0\n"
+
+    for name in ("self", "7"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "self/status").write_text(status("0006"))
+    for second, mask in enumerate(masks, 100):
+        (tmp_path / f"at-{second}").write_text(status(mask))
+    # Each sleep moves the made-up clock on by a second, and the neighbour to its next mask.
+    script = f"""second=99
+        sleep() {{
+            second=$((second + 1)); echo $second.50 0 >uptime
+            [ -e at-$second ] && cp at-$second 7/status
+        }}
+        sleep; {lab.watch_script(7, proc=".", limit_s=5)}"""
+    said = subprocess.run(["sh", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout
+    if left:
+        assert lab.watched_times(said) == (100.5, left)
+    else:
+        with pytest.raises(AssertionError, match="never left"):
+            lab.watched_times(said)
+
+
+def test_the_labs_benchmark_needs_both_replies():
+    before = {"CreateContainer": [3, 1.0], "StartContainer": [3, 1.0]}
+    after = {"CreateContainer": [5, 1.5], "StartContainer": [5, 3.0]}
+    replies = lab.describe_replies([lab.reply_seconds(before, after, 2)])
+    assert replies == "CreateContainer 250.0 ms, StartContainer 1000.0 ms"
+    with pytest.raises(AssertionError, match="0 replies to StartContainer"):
+        lab.reply_seconds(before, after | {"StartContainer": [3, 1.0]}, 2)

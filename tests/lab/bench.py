@@ -16,6 +16,7 @@ from tests.lab.node import FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
 from tests.lab.pods import IDLE, SPIN, container, manifest
 
 STARTS = 5
+OVERLAP_LIMIT_S = 40
 REPLIES = ("CreateContainer", "StartContainer")
 
 
@@ -24,26 +25,70 @@ def shared_pods(numbers):
     return [manifest(f"shared-{n}", "50m" if n % 5 == 0 else None) for n in numbers]
 
 
-def reply_seconds(node):
-    return sum(node.metric("request_duration_seconds_sum", method=each) for each in REPLIES)
+def reply_totals(node):
+    """For each of the two replies, how many there have been and their seconds in all."""
+    return {
+        method: [
+            node.metric(f"request_duration_seconds_{part}", method=method)
+            for part in ("count", "sum")
+        ]
+        for method in REPLIES
+    }
+
+
+def reply_seconds(before, after, pods):
+    """The mean of each reply between two `reply_totals`, in which time `pods` pods started."""
+    means = {}
+    for method in REPLIES:
+        count, seconds = (new - old for old, new in zip(before[method], after[method], strict=True))
+        assert count >= pods, f"{count:g} replies to {method} were counted for {pods} pods"
+        means[method] = seconds / count
+    return means
+
+
+def describe_replies(samples):
+    return ", ".join(
+        f"{method} {median(each[method] for each in samples) * 1000:.1f} ms" for method in REPLIES
+    )
+
+
+def watch_script(pid, proc="/proc", limit_s=OVERLAP_LIMIT_S):
+    """Shell commands that wait until `pid` is allowed none of the shell's own CPUs.
+
+    They print the uptimes before and after, and `apart`, or `overlapping` if it never was. Looking
+    uses only builtins, so that it takes no time. A mask's last word covers all of the lab's CPUs.
+    """
+    return f"""read began _ <{proc}/uptime; now=$began
+        mask() {{
+            while read key value; do
+                [ "$key" = Cpus_allowed: ] && mask=0x${{value##*,}} && return
+            done <{proc}/$1/status; false
+        }}
+        apart() {{ mask self && own=$mask && mask {pid} && [ $((own & mask)) = 0 ]; }}
+        verdict=apart
+        until apart; do
+            [ $((${{now%.*}} - ${{began%.*}})) -ge {limit_s} ] && verdict=overlapping && break
+            sleep 0.2; read now _ <{proc}/uptime
+        done
+        echo times $began $now $verdict"""
+
+
+def watched_times(output):
+    """The two uptimes that `watch_script` printed."""
+    began, left, verdict = re.search(r"times (\S+) (\S+) (\S+)", output).groups()
+    assert verdict == "apart", "the neighbour never left the measured container's CPUs"
+    return float(began), float(left)
 
 
 def start_one(node, neighbour):
     """Seconds from creating an exclusive pod to its first command, and to its neighbour leaving."""
     pid = node.sh(f"sort -n {neighbour.scope()}/cgroup.procs | head -1")
-    # Builtins only, so that looking takes no time. The neighbour has every CPU until it is moved.
-    watch = f"""read began _ </proc/uptime; now=$began
-        everywhere() {{
-            while read key value; do [ $key$value = Cpus_allowed_list:0-15 ] && return
-            done </proc/{pid}/status; false
-        }}
-        while everywhere; do sleep 0.2; read now _ </proc/uptime; done
-        echo times $began $now; {IDLE}"""
+    watch = f"{watch_script(pid)}; {IDLE}"
     app = container("app", 2, command=["sh", "-c", watch])
     eventually(lambda: len(neighbour.cpus()) == 16)
     created = float(node.sh("cat /proc/uptime").split()[0])
     (pod,) = node.run(manifest("measured", app=app, hostPID=True))
-    began, left = map(float, re.search(r"times (\S+) (\S+)", pod.logged("times")).groups())
+    began, left = watched_times(pod.logged("times"))
     # kubelet takes a deleted pod's CPUs back only once its containers are removed.
     node.kubectl("delete", "pod", "measured")
     node.delete(pod)
@@ -53,15 +98,16 @@ def start_one(node, neighbour):
 def measure(node, neighbour, label, *, ours):
     starts, overlaps, replies = [], [], []
     for _ in range(STARTS):
-        before = reply_seconds(node) if ours else 0
+        before = reply_totals(node) if ours else None
         start, overlap = start_one(node, neighbour)
         starts.append(start)
         overlaps.append(overlap)
-        replies.append(reply_seconds(node) - before if ours else 0)
+        if ours:
+            replies.append(reply_seconds(before, reply_totals(node), 1))
     print(
         f"{label}: creation to running {median(starts):.2f} s ({min(starts):.2f} to "
         f"{max(starts):.2f}); neighbours stay {min(overlaps):.1f} to {max(overlaps):.1f} s"
-        + (f"; our two replies {median(replies) * 1000:.0f} ms" if ours else "")
+        + (f"; our replies: {describe_replies(replies)}" if ours else "")
     )
 
 
@@ -99,11 +145,12 @@ def with_every_cpu_busy(node):
         node.sh("systemctl restart nri-cpuset")  # So that its figures are of this time alone.
         node.connected()
         report_service(node)
+        before = reply_totals(node)
         pods = [node.run(manifest(f"busy-{n}", 1))[0] for n in range(3)]
         print(
             f"every CPU busy: {sum(len(pod.first_cpus()) == 1 for pod in pods)} of 3 pods pinned "
             f"from the start, {node.metric('connections_total') - 1:.0f} reconnections; "
-            f"our two replies {reply_seconds(node) / 3 * 1000:.0f} ms a pod"
+            f"our replies: {describe_replies([reply_seconds(before, reply_totals(node), 3)])}"
         )
         report_slowest_replies(node)
         report_service(node)
