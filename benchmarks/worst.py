@@ -129,7 +129,7 @@ class _Trial:
 def _many_keys(trial: _Trial) -> None:
     """15,000 misspelt annotations in each pod. Two pods have 100 containers each."""
     keys = {f"nri-cpuset/x.{number:x}": "" for number in range(15_000)}
-    trial.annotate(keys)
+    trial.annotate(keys | {"nri-cpuset/x": ""})
     _half_refused(trial, running=[100, 100], refused=[])
 
 
@@ -224,24 +224,31 @@ CASES: dict[str, Callable[[_Trial], None]] = {
 
 def worst(options: Options) -> Iterator[Row]:
     """250 of the worst pods, with gRPC loaded: their start, a restart, and their neighbours."""
-    limit_mib = int(re.search(r"^MemoryMax=(\d+)M$", _UNIT.read_text(), re.MULTILINE)[1])
     for name, fill in CASES.items():
-        with kubelet_rig(options) as bench:
-            trial = _Trial(bench)
-            with trial.sending_payloads():
-                fill(trial)
-                _live_beside_clients(trial)
-                idle = _idle_percent(bench)
-                with trial.outage():
-                    pass
-                _live_beside_clients(trial)
-            trial.note_memory()
-        seconds, event = trial.slowest
-        yield Row(f"{name}: slowest reply", seconds * 1000, " ms", REPLY_LIMIT_MS, event)
-        series = trial.longest_series * 1000
-        yield Row(f"{name}: all parts of a Synchronize", series, " ms", NRI_LIMIT_MS)
-        yield Row(f"{name}: peak memory", trial.peak_mib, " MiB", limit_mib)
-        yield Row(f"{name}: idle share of one CPU", idle, "%", _IDLE_PERCENT)
+        try:
+            yield from _measure(options, name, fill)
+        except (UserError, OSError) as error:  # The other cases are still worth knowing.
+            yield Row(f"{name}: failures", 1, "", 0, str(error))
+
+
+def _measure(options: Options, name: str, fill: Callable[[_Trial], None]) -> Iterator[Row]:
+    limit_mib = int(re.search(r"^MemoryMax=(\d+)M$", _UNIT.read_text(), re.MULTILINE)[1])
+    with kubelet_rig(options) as bench:
+        trial = _Trial(bench)
+        with trial.sending_payloads():
+            fill(trial)
+            _live_beside_clients(trial)
+            idle = _idle_percent(bench)
+            with trial.outage():
+                pass
+            _live_beside_clients(trial)
+        trial.note_memory()
+    seconds, event = trial.slowest
+    yield Row(f"{name}: slowest reply", seconds * 1000, " ms", REPLY_LIMIT_MS, event)
+    series = trial.longest_series * 1000
+    yield Row(f"{name}: all parts of a Synchronize", series, " ms", NRI_LIMIT_MS)
+    yield Row(f"{name}: peak memory", trial.peak_mib, " MiB", limit_mib)
+    yield Row(f"{name}: idle share of one CPU", idle, "%", _IDLE_PERCENT)
 
 
 def _live_beside_clients(trial: _Trial) -> None:

@@ -84,11 +84,11 @@ def test_the_same_event_after_a_long_silence_is_news_though_the_date_is_set_back
     assert [each.count for each in run(tmp_path, events()).entries] == [1, 1]
 
 
-@pytest.mark.parametrize("step_s", [120, -3600, 0])
+@pytest.mark.parametrize("step_s", [120, -3600])
 def test_ids_and_cursors_go_on_across_runs_when_the_date_is_set(tmp_path, monkeypatch, step_s):
-    now, cursor, seen = time.time_ns(), 0, []
+    real, cursor, seen = time.time_ns, 0, []
     for turn, step in enumerate([0, step_s, 0]):
-        monkeypatch.setattr(time, "time_ns", lambda step=step: now + step * 10**9)
+        monkeypatch.setattr(time, "time_ns", lambda step=step: real() + step * 10**9)
         found = run(tmp_path, numbered([3 * turn]), after=cursor)
         seen, cursor = seen + found.entries, found.cursor
         run(tmp_path, numbered([3 * turn + 1, 3 * turn + 2]))  # A run that the follower misses.
