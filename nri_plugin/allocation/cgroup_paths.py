@@ -22,14 +22,14 @@ def pod_cgroup(cgroup_parent: str) -> tuple[Qos, str]:
     if parts and parts[-1].endswith(".slice"):
         words = parts[-1].removesuffix(".slice").split("-")
         # CRI-O gives only the last slice, whose name spells out its ancestors.
-        parts = ["-".join(words[: n + 1]) + ".slice" for n in range(len(words))]
+        parts = _slices(words)
     else:
         words = parts
     if len(words) < 2 or not words[-1].startswith("pod") or words[-2] not in _CLASSES:
         return Qos.NONE, ""
     qos = _CLASSES[words[-2]]
-    if qos is not Qos.GUARANTEED and len(words) < 3:
-        return Qos.NONE, ""
+    if qos is not Qos.GUARANTEED and words[-3:-2] != ["kubepods"]:
+        return Qos.NONE, ""  # A child such as `kubepods/system` has its own cpuset, and is no root.
     return qos, "/".join(parts)
 
 
@@ -64,6 +64,13 @@ def root_of(qos: Qos, pod: str) -> str:
     return parent(pod) if qos is Qos.GUARANTEED else parent(parent(pod))
 
 
+def roots_below(cgroup_root: str) -> dict[str, str]:
+    """Return the cgroup above all pods under each cgroup driver, given kubelet's `cgroupRoot`."""
+    names = [*_components(cgroup_root), "kubepods"]
+    words = [name.replace("-", "_") for name in names]
+    return {"systemd": "/".join(_slices(words)), "cgroupfs": "/".join(names)}
+
+
 def qos_cgroups(root: str) -> tuple[str, str]:
     """Return the Burstable and the BestEffort cgroup."""
     name = root.rpartition("/")[2]
@@ -71,6 +78,10 @@ def qos_cgroups(root: str) -> tuple[str, str]:
         stem = f"{root}/{name.removesuffix('.slice')}"
         return f"{stem}-burstable.slice", f"{stem}-besteffort.slice"
     return f"{root}/burstable", f"{root}/besteffort"
+
+
+def _slices(words: list[str]) -> list[str]:
+    return ["-".join(words[: n + 1]) + ".slice" for n in range(len(words))]
 
 
 def _components(path: str) -> list[str]:

@@ -118,6 +118,8 @@ class PodRecord(Struct, omit_defaults=True):
     """What kubelet would have on its cgroup, for `uninstall` to put back."""
     within: NodeSet = EMPTY
     hugepages: StoredBooking | None = None
+    period: int = 0
+    """The period of `quota`. Version 0.1.0 did not store it."""
 
     @classmethod
     def of(cls, pod: Pod) -> PodRecord:
@@ -127,7 +129,7 @@ class PodRecord(Struct, omit_defaults=True):
         record.within, record.hugepages = pod.within, _stored(pod.hugepages)
         if spec.total.quota:
             running = sum(each.spec.size.millicpus for each in pod.containers.values())
-            record.quota = spec.quota_for(running)
+            record.quota, record.period = spec.quota_for(running), spec.total.period
         return record
 
 

@@ -23,6 +23,7 @@ from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.engine.engine import Engine
 from nri_plugin.errors import Trouble, UserError
 from nri_plugin.host.node_rules import read_rules, require_cgroup_v2
+from nri_plugin.host.pod_roots import possible_roots
 from nri_plugin.host.probe import HostProbe
 from nri_plugin.host.store import Store
 from nri_plugin.host.sysfs import fingerprint
@@ -52,7 +53,7 @@ def serve(config_path: Path | None) -> None:
     sys.setswitchinterval(0.0001)
     probe, store, enforcer = (
         HostProbe(config.host),
-        Store(config.run_dir),
+        Store(config.run_dir, lambda: possible_roots(config)),
         Enforcer.for_host(config),
     )
     daemon = Daemon(config_path, Engine(config, rules, probe, store, enforcer), shape)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,13 @@ _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS roots (cgroup TEXT PRIMARY KEY) WITHOUT ROWID",
     f"PRAGMA user_version = {VERSION}",
 )
+_NO_ROOM = (
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_READONLY,
+)
+_NOT_DAMAGE = (*_NO_ROOM, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_PERM)
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +41,12 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 _decode = msgspec.json.Decoder(PodRecord, dec_hook=lambda _, text: CpuSet.parse(str(text))).decode
 
 
-class Garbled(Exception):
-    """The file is not a store that we can read."""
+class Unreadable(Exception):
+    """The store cannot be read, which need not be its own fault."""
+
+
+class Garbled(Unreadable):
+    """The file is damaged, or is not a store."""
 
 
 class Stored(NamedTuple):
@@ -44,17 +55,22 @@ class Stored(NamedTuple):
     """The cgroups below which we have changed settings, and not yet given them back."""
 
 
-LOST = Stored({}, frozenset(USUAL_ROOTS))
-"""What to assume of a daemon that has run, and whose store cannot be read."""
+GuessRoots = Callable[[], Iterable[str]]
+"""Returns the cgroups that may be above all pods, for a store that does not say."""
 
 
-def read_store(run_dir: Path) -> Stored:
-    """Read the store without changing it, also beside a running daemon. Raises Garbled."""
+def lost(guess_roots: GuessRoots) -> Stored:
+    """Return what to assume of a daemon that has run, and whose store cannot be read."""
+    return Stored({}, frozenset(guess_roots()))
+
+
+def read_store(run_dir: Path, guess_roots: GuessRoots = lambda: USUAL_ROOTS) -> Stored:
+    """Read the store without changing it, also beside a running daemon. Raises Unreadable."""
     path = run_dir / FILE_NAME
     if not path.exists():
         return Stored({}, frozenset())
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+        with closing(_open_to_read(path)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise UserError(
@@ -65,18 +81,39 @@ def read_store(run_dir: Path) -> Stored:
                 )
             if (verdict := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise Garbled(verdict)
-            return _read(database) if version else LOST
+            return _read(database, guess_roots) if version else lost(guess_roots)
     except (sqlite3.Error, msgspec.DecodeError, TypeError, ValueError) as error:
-        raise Garbled(str(error)) from error
+        raise (Unreadable if _primary_code(error) in _NOT_DAMAGE else Garbled)(error) from error
 
 
-def _read(database: sqlite3.Connection) -> Stored:
+def _open_to_read(path: Path) -> sqlite3.Connection:
+    uri = f"{path.absolute().as_uri()}?mode=ro"
+    database = sqlite3.connect(uri, uri=True)
+    try:
+        database.execute("PRAGMA user_version")
+    except sqlite3.Error as error:
+        database.close()
+        if _primary_code(error) not in _NO_ROOM:
+            raise
+        # There is no room for the log's shared index, so no writer has the store open either.
+        # Both of these do without locks, and keep the index in memory.
+        alone = "vfs=unix-none" if Path(f"{path}-wal").exists() else "immutable=1"
+        database = sqlite3.connect(f"{uri}&{alone}", uri=True)
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+    return database
+
+
+def _primary_code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _read(database: sqlite3.Connection, guess_roots: GuessRoots) -> Stored:
     pods = {uid: _decode(text) for uid, text in database.execute("SELECT uid, record FROM pods")}
     if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'roots'").fetchone():
         roots = {cgroup for (cgroup,) in database.execute("SELECT cgroup FROM roots")}
     else:
         # Version 0.1.0 has no such table, and made a store only when it was in charge.
-        roots = {*USUAL_ROOTS, *(parent(pod.cgroup) for pod in pods.values())}
+        roots = {*guess_roots(), *(parent(pod.cgroup) for pod in pods.values())}
     return Stored(pods, frozenset(roots))
 
 
@@ -92,11 +129,11 @@ def set_aside(path: Path) -> Path:
 class Store:
     """The records in memory, and the file that is kept equal to them while it can be written."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, guess_roots: GuessRoots = lambda: USUAL_ROOTS) -> None:
         self._path = run_dir / FILE_NAME
         self._database: sqlite3.Connection | None = None
         self._trouble = Trouble()
-        pods, self._roots = self._load()
+        pods, self._roots = self._load(guess_roots)
         self._pods = dict(pods)
 
     @property
@@ -132,9 +169,9 @@ class Store:
             self._database.close()
             self._database = None
 
-    def _load(self) -> Stored:
+    def _load(self, guess_roots: GuessRoots) -> Stored:
         try:
-            return read_store(self._path.parent)
+            return read_store(self._path.parent, guess_roots)
         except Garbled as error:
             where = self._path
             with suppress(OSError):
@@ -142,7 +179,9 @@ class Store:
             log.error(
                 "the state store is garbled (%s); starting without it. It is at %s", error, where
             )
-            return LOST
+        except Unreadable as error:
+            log.error("cannot read %s (%s); starting without it", self._path, error)
+        return lost(guess_roots)
 
     def _update(
         self, database: sqlite3.Connection, changes: Mapping[str, PodRecord | None]

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from nri_plugin.allocation.cgroup_paths import roots_below
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.config.kubelet_files import kubelet_is_static
 from nri_plugin.config.schema import (
@@ -97,12 +98,9 @@ class NodeFacts:
     def pod_roots(self) -> dict[str, PurePosixPath]:
         """The cgroup above all pods, under each cgroup driver for which it exists."""
         above = self.kubelet.settings.get("cgroupRoot") if self.kubelet else None
-        names = [*filter(None, str(above or "").split("/")), "kubepods"]
-        words = [name.replace("-", "_") for name in names]
-        slices = ["-".join(words[: end + 1]) + ".slice" for end in range(len(words))]
         roots = {
-            "systemd": PurePosixPath("/sys/fs/cgroup", *slices),
-            "cgroupfs": PurePosixPath("/sys/fs/cgroup", *names),
+            driver: PurePosixPath("/sys/fs/cgroup", root)
+            for driver, root in roots_below(str(above or "")).items()
         }
         return {driver: root for driver, root in roots.items() if self.host.has(str(root))}
 

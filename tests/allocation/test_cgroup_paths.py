@@ -16,6 +16,7 @@ KIND = "kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-poda_b.slice"
         pytest.param("/kubepods/poda-b", Qos.GUARANTEED, "kubepods/poda-b", id="cgroupfs"),
         pytest.param("", Qos.NONE, "", id="no QoS cgroups"),
         pytest.param("/system.slice", Qos.NONE, "", id="not kubelet's"),
+        pytest.param("/kubepods/system/burstable/poda", Qos.NONE, "", id="a partition of pods"),
         pytest.param("/../../kubepods/poda", Qos.NONE, "", id="a way out of the tree"),
     ],
 )

@@ -1,6 +1,7 @@
 import resource
 import shutil
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -54,17 +55,44 @@ def test_format_1_still_opens(tmp_path):
     assert (hold.container, len(hold.grant.restore().cpus)) == ("", 2)
 
 
-def test_a_full_disk_is_outlived(tmp_path):
-    records, store = busy_records(), Store(tmp_path)
-    store.save({}, ROOTS)
+@contextmanager
+def full_disk():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
-        store.save(records, ROOTS)
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_is_outlived(tmp_path):
+    records, store = busy_records(), Store(tmp_path)
+    store.save({}, ROOTS)
+    with full_disk():
+        store.save(records, ROOTS)
     assert store.failing
     store.mend()
     assert (store.failing, read_store(tmp_path).pods) == (False, records)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_sound_store_on_a_full_disk_is_read_and_stays(tmp_path, killed):
+    records, store, run_dir = busy_records(), Store(tmp_path), tmp_path / "run"
+    store.save(records, ROOTS)
+    if not killed:
+        store.close()
+    shutil.copytree(tmp_path, run_dir, ignore=shutil.ignore_patterns("run", "*-shm"))
+    with full_disk():
+        restarted = Store(run_dir)
+        restarted.save({}, ROOTS)
+    assert restarted.stored == read_store(run_dir) == (records, ROOTS)
+    assert not list(run_dir.glob("*garbled*"))
+
+
+def test_a_damaged_store_is_set_aside_on_a_full_disk_too(tmp_path):
+    (tmp_path / "state.db").write_text("not a database" * 100)
+    with full_disk():
+        assert Store(tmp_path).stored.pods == {}
+    assert [path.name.partition("-")[0] for path in tmp_path.iterdir()] == ["state.db.garbled"]
