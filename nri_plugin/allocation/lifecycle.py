@@ -125,7 +125,7 @@ def start(books: Books, container: Container) -> None:
 
 def started(books: Books, container: Container) -> None:
     if container.spec.phase is Phase.CREATED:
-        books.touch(container.pod)  # We missed its start, and so its cgroup.
+        start(books, container)  # We missed that, and so its cgroup.
     container.spec.phase = Phase.RUNNING
     if container.spec_state is SpecState.SENT_EARLY:
         books.outdate_spec(container)

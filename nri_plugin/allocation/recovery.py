@@ -120,7 +120,10 @@ def _take_on(books: Books, arrivals: _Arrivals, cause: Cause) -> None:
 
     for container, grant in found_on.items():
         if container.claim and grant.cpus and grant.cpus == container.grant.cpus:
-            kind = Kind.RECOVERED if container.spec.cpus == grant.active else Kind.PINNED_LATE
+            # The spec of a container with hooks never learns of its CPUs.
+            spec = container.spec
+            was_pinned = spec.cpus == grant.active or (spec.hooked and arrivals[container])
+            kind = Kind.RECOVERED if was_pinned else Kind.PINNED_LATE
             why = container.claim.why
             books.report(kind, causes[container], container.ref, "", grant.active, why)
     for container, stored in arrivals.items():

@@ -43,9 +43,9 @@ def runs_in_pool(pod: Pod) -> bool:
     return not pod.containers
 
 
-def pod_settings(books: Books, pod: Pod, *, with_pool: bool) -> dict[str, Setting]:
-    """Return the settings of a Guaranteed pod's cgroup, and of its containers that need one."""
-    cpus, quota, own = books.pool if with_pool else EMPTY, 0, {}
+def pod_settings(books: Books, pod: Pod) -> dict[str, Setting]:
+    """Return the settings of a Guaranteed pod's cgroup, less the pool, and of its containers."""
+    cpus, quota, own = EMPTY, 0, {}
     for container in pod.containers.values():
         claim = container.claim
         assert claim
@@ -85,6 +85,8 @@ def _ours_to_set(books: Books, container: Container) -> Setting | None:
     if container.claim and container.claim.pending:
         # In a resize it is the runtime that moves and limits it, if it does.
         return Setting(cpus, period=period) if container.overridden else None
+    if container.overridden and not container.grant.cpus and container.spec.hooked:
+        return Setting(cpus, mems, _lost_quota(container), period)
     if container.overridden:
         return Setting(cpus, mems, quota if limited else 0, period)
     return Setting(quota=quota, period=period)
@@ -93,20 +95,24 @@ def _ours_to_set(books: Books, container: Container) -> Setting | None:
 def cpuset_for(books: Books, container: Container, grant: Grant) -> CpuSet:
     """Return the cpuset of its own that a container needs under this grant.
 
-    A cpuset cannot be taken away again, but one of every CPU leaves the parent to decide.
+    A shared one gets every CPU but its neighbours'. That leaves its pod's cgroup to decide, so
+    that it follows the pool without being written again.
     """
     if grant.cpus:
         return grant.active
-    return books.pool if container.neighbours else books.rules.machine.online
+    online = books.rules.machine.online
+    return online - container.neighbours or online
 
 
-def partitions(pod: Pod) -> dict[str, CpuSet]:
-    """Return the CPUs that the kernel should set aside, by container cgroup."""
+def partitions(books: Books, pod: Pod) -> dict[str, CpuSet]:
+    """Return the CPUs that the kernel should set aside, by container cgroup.
+
+    gVisor and Kata run a container outside its cgroup, where a partition would take its CPUs away.
+    """
     return {
         claim.container.spec.cgroup: claim.grant.active | claim.target.active
         for claim in pod.claims.values()
-        if claim.container and claim.container.spec.phase is not Phase.CREATED
-        if claim.container.spec.cgroup and not claim.shares
+        if claim.container and not claim.shares and books.probe.has_seen_running(claim.container)
     }
 
 
@@ -115,8 +121,7 @@ def write_spec(books: Books, container: Container) -> Setting:
     spec, grant, size = container.spec, container.grant, container.spec.size
     spec.mems = grant.mems or spec.mems
     cpus, _, quota, _ = container_setting(books, container)
-    if container.claim and not (quota or size.quota) and container.pod.spec.total.quota:
-        quota = size.millicpus * size.period // 1000  # It has lost its CPUs: limit it again.
+    quota = quota or _lost_quota(container)
     if grant.cpus or spec.cpus:
         spec.cpus = cpus
     if quota:
@@ -124,15 +129,26 @@ def write_spec(books: Books, container: Container) -> Setting:
     return Setting(spec.cpus, grant.mems, quota)
 
 
+def _lost_quota(container: Container) -> int:
+    """Return the quota for a container that has lost its CPUs, and whose spec still has none."""
+    size = container.spec.size
+    if container.claim and not size.quota and container.pod.spec.total.quota:
+        return size.millicpus * size.period // 1000
+    return 0
+
+
 def take_updates(books: Books) -> tuple[Update, ...]:
     """Return the updates that are owed to the runtime, for a reply that can carry them."""
     updates = []
     for container in list(books.outdated):
         # An update in the middle of its resize could land after it, and undo it.
-        if not (container.claim and container.claim.pending):
-            running = container.spec.phase is Phase.RUNNING
-            books.set_spec_state(
-                container, SpecState.OVERRIDDEN if running else SpecState.SENT_EARLY
-            )
-            updates.append(Update(container.spec.id, write_spec(books, container)))
+        if container.claim and container.claim.pending:
+            continue
+        spec, running = container.spec, container.spec.phase is Phase.RUNNING
+        books.set_spec_state(container, SpecState.OVERRIDDEN if running else SpecState.SENT_EARLY)
+        if spec.hooked and spec.phase is not Phase.CREATED:
+            # An update would cost it the devices that a hook gave it. Its cgroup has the setting.
+            spec.mems = container.grant.mems or spec.mems
+        else:
+            updates.append(Update(spec.id, write_spec(books, container)))
     return tuple(updates)

@@ -124,7 +124,8 @@ class SpecState(Enum):
        └─────── it starts ◄────────────────────────────────────────┘                │
        └─────── its CPUs change again ◄─────────────────────────────────────────────┘
 
-    Past AGREES, we maintain the cpuset on the cgroup of any container that has a claim.
+    Past AGREES, we maintain the cpuset on the cgroup of any container that has a claim. One
+    with OCI hooks is sent no update once it has a cgroup, and passes on as if it had been.
     """
 
     AGREES = auto()

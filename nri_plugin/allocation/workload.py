@@ -120,6 +120,8 @@ class ContainerSpec:
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """Usually hidden by containerd."""
     devices: tuple[Device, ...] = ()
+    hooked: bool = False
+    """An OCI hook may have given it devices, which any update by the runtime takes away."""
 
 
 class DeviceHints(NamedTuple):

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.missed import catch_missed_events, may_have_missed_events
 from nri_plugin.allocation.reconcile import catch_up
+from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.daemon.unknown_cgroups import UnknownCgroups
 from nri_plugin.enforcement.actuator import Drift
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.mode import Mode
+from nri_plugin.errors import Trouble
 from nri_plugin.pacing import paced
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 INTERVAL_S = 3.0
 
@@ -37,9 +39,10 @@ class SelfCheck:
         self._round = 0
         self._repairs: dict[tuple[str, Cause], tuple[int, int]] = {}
         """How often each setting has been repaired, and in which round last."""
+        self._overlap, self._overlapping = EMPTY, Trouble()
 
     async def run_round(self, rest: float) -> None:
-        """Check one pod at a time, giving way to replies for `rest` seconds in between."""
+        """Check one cgroup at a time, giving way to replies for `rest` seconds in between."""
         engine, books = self._engine, self._engine.books
         if engine.mode is not Mode.ACTIVE:
             return
@@ -47,35 +50,52 @@ class SelfCheck:
         oldest = self._round - _FORGIVEN_AFTER
         self._repairs = {key: each for key, each in self._repairs.items() if each[1] > oldest}
         engine.step(Books.find_roots)
-        overlaps = [self._report(engine.audit(None))]
-        unknown = self._unknown.in_unknown_pods()
+        overlap, unknown = self._audit(None), await self._unknown.in_unknown_pods(rest)
         async for pod in paced(list(books.pods.values()), rest):
-            if not self._is_current(books):
-                return
-            if books.pods.get(pod.spec.uid) is pod and may_have_missed_events(books, pod):
+            if self._has(books, pod) and may_have_missed_events(books, pod):
                 engine.step(partial(catch_missed_events, pod=pod))
-            if books.pods.get(pod.spec.uid) is pod:
-                overlaps.append(self._report(engine.audit(pod)))
-                if pod.spec.qos is Qos.GUARANTEED:
-                    unknown |= self._unknown.in_pod(pod)
+            async for container in paced(list(pod.containers.values()), rest):
+                if self._is_current(books) and books.containers.get(container.spec.id) is container:
+                    overlap |= self._audit(container)
+            if self._has(books, pod):
+                overlap |= self._audit(pod)
+            if pod.spec.qos is Qos.GUARANTEED:
+                unknown |= await self._unknown.in_pod(pod.spec.cgroup, pod.spec.sandbox, rest)
         if self._is_current(books):
             engine.step(catch_up)
             self._unknown.ask_about(unknown)
-            engine.health.overlapping_cpus = len(CpuSet.union(overlaps))
+            self._report_overlap(overlap)
             engine.health.last_check = books.probe.now()
+
+    def _has(self, books: Books, pod: Pod) -> bool:
+        return self._is_current(books) and books.pods.get(pod.spec.uid) is pod
 
     def _is_current(self, books: Books) -> bool:
         """Whether the round can go on: a Synchronize may have replaced the books meanwhile."""
         return self._engine.books is books and self._engine.mode is Mode.ACTIVE
 
-    def _report(self, found: Sequence[Drift]) -> CpuSet:
-        """Count these repairs, and return the exclusive CPUs that were open to others."""
-        for drift in found:
+    def _audit(self, subject: Pod | Container | None) -> CpuSet:
+        """Repair the subject and count that. Return the CPUs on which it broke exclusivity."""
+        repaired, overlap = self._engine.audit(subject)
+        for drift in repaired:
             self._engine.step(partial(self._count, drift=drift))
-        return CpuSet.union(drift.overlap for drift in found)
+        return overlap
+
+    def _report_overlap(self, overlap: CpuSet) -> None:
+        """Publish the overlap, and log it once if it outlasts a round's repairs."""
+        self._engine.health.overlapping_cpus = len(overlap)
+        lasting, self._overlap = overlap & self._overlap, overlap
+        if lasting and self._overlapping.begins("overlap"):
+            log.warning(
+                "exclusive containers can meet others on CPUs %s. Check that the shared pool has "
+                "a CPU online, and the cpusets above and beside the pods' cgroups",
+                lasting,
+            )
+        elif not overlap and self._overlapping.ends():
+            log.info("exclusive containers have their CPUs to themselves again")
 
     def _count(self, books: Books, drift: Drift) -> None:
-        where, cause, wrong, _ = drift
+        where, cause, wrong = drift
         before, _round = self._repairs.get((where, cause), (0, 0))
         self._repairs[where, cause] = before + 1, self._round
         books.report(Kind.DRIFT_REPAIRED, cause, where, wrong, repeats=before)

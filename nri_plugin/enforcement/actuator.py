@@ -12,7 +12,6 @@ from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Pod
 from nri_plugin.config.schema import Config
 from nri_plugin.host.store import Stored
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 class Drift(NamedTuple):
@@ -21,8 +20,6 @@ class Drift(NamedTuple):
     where: str
     cause: Cause
     wrong: str
-    overlap: CpuSet = EMPTY
-    """The exclusive CPUs that it left open to others."""
 
 
 class Actuator:

@@ -31,13 +31,11 @@ class Audit(NamedTuple):
         for root in self.books.roots:
             yield from self._root(root)
             for path in qos_cgroups(root):
-                yield from self._maintained(path)
+                yield from self.of_maintained(path)
 
     def of_pod(self, pod: Pod) -> Iterator[Drift]:
         if pod.spec.qos is Qos.GUARANTEED:
-            yield from self._maintained(pod.spec.cgroup)
-        for container in pod.containers.values():
-            yield from self._container(container)
+            yield from self.of_maintained(pod.spec.cgroup)
 
     def _root(self, root: str) -> Iterator[Drift]:
         """Widen a cpuset that someone has put above all pods, since it overrides ours."""
@@ -46,9 +44,9 @@ class Audit(NamedTuple):
         if found and not needed <= found:
             self.repair(root, Setting(found | needed))
             wrong = f"cpuset.cpus was {found}, which leaves out {needed - found}"
-            yield Drift(root, Cause.CPUSET, wrong, books.taken - found)
+            yield Drift(root, Cause.CPUSET, wrong)
 
-    def _maintained(self, path: str) -> Iterator[Drift]:
+    def of_maintained(self, path: str) -> Iterator[Drift]:
         setting, state = self.targets.settings.get(path), self.writes.state(path)
         if setting and state is WriteState.UNKNOWN:
             if self.cgroups.exists(path):
@@ -56,7 +54,7 @@ class Audit(NamedTuple):
         elif setting and state.is_settled:
             yield from self._compare(path, setting, ours=True)
 
-    def _container(self, container: Container) -> Iterator[Drift]:
+    def of_container(self, container: Container) -> Iterator[Drift]:
         path, claim = container.spec.cgroup, container.claim
         if not path or container.spec.phase is Phase.CREATED:
             return
@@ -68,7 +66,7 @@ class Audit(NamedTuple):
             expected = container_setting(self.books, container)
             yield from self._compare(path, expected, ours=container.overridden)
         elif container.overridden:
-            yield from self._maintained(path)
+            yield from self.of_maintained(path)
         else:
             yield from self._inheriting(path)
 
@@ -87,9 +85,8 @@ class Audit(NamedTuple):
             found = EMPTY
         if setting.cpus and found is not None and found & online != setting.cpus:
             self.repair(path, Setting(setting.cpus))
-            overlap = ((found or online) - setting.cpus) & self.books.taken
             wrong = f"cpuset.cpus was {found or 'empty'}, not {setting.cpus}"
-            yield Drift(path, Cause.CPUSET, wrong, overlap)
+            yield Drift(path, Cause.CPUSET, wrong)
         if setting.mems and (mems := cgroup.mems) is not None and mems != setting.mems:
             self.repair(path, Setting(mems=setting.mems))
             yield Drift(

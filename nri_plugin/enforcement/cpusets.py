@@ -3,6 +3,9 @@
 Files are written on the spot. Properties go to systemd in the background, and a reply that must
 not overtake them waits at a *barrier*. When systemd is slow or away, the files are written directly
 and the properties follow once it gets to them.
+
+A container's own cgroup never gets a property. It is watched instead, and written again whenever
+systemd or runc has written over it.
 """
 
 from __future__ import annotations
@@ -10,31 +13,36 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
 from nri_plugin.config.schema import Config, HostIsolation
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.audit import Audit
+from nri_plugin.enforcement.overlap import Overlap
 from nri_plugin.enforcement.partitions import isolation_level
 from nri_plugin.enforcement.undo import clear_cpusets
 from nri_plugin.enforcement.writes import Writes
 from nri_plugin.errors import Trouble
 from nri_plugin.host.cgroups import Cgroups
+from nri_plugin.host.inotify import WriteWatch
 from nri_plugin.host.store import Stored
 from nri_plugin.host.systemd import Systemd, Unreachable, properties
+from nri_plugin.topology.cpuset import CpuSet
 
 PATIENCE_S = 0.4
 """How long systemd has before the files are written without it."""
 
 _BATCH = 8
 """Calls in flight. They cannot be called back, whereas a later value replaces one that is due."""
+_WATCHED = (b"cpuset.cpus", b"cpuset.mems", b"cpu.max")
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +62,15 @@ class Cpusets(Actuator):
         self._sender: asyncio.Task[None] | None = None
         self._answered = asyncio.Event()
         self._sender_began = self._batch_began = 0.0
-        self._unreachable, self._unwritable = Trouble(), Trouble()
+        self._unreachable, self._unwritable, self._unwatchable = Trouble(), Trouble(), Trouble()
+        self._watch: WriteWatch | None = None
+        self._suspects: dict[str, Drift] = {}
+        """Pods' quotas that had come back at the last audit, unless a resize has explained it."""
+        self._way_logged = False
+
+    def watch_scopes(self) -> None:
+        """From now on, put a container's setting back as soon as it is overwritten."""
+        self._watch = WriteWatch(self._cgroups.mount, _WATCHED, self._put_back)
 
     def surround_with(self, others: Sequence[Actuator]) -> None:
         """Have these actuators release before each move, and claim after it."""
@@ -70,20 +86,34 @@ class Cpusets(Actuator):
     def stop(self) -> None:
         self._books, self._targets, self._changed = None, Targets(), {}
         self._writes.invalidate_all()
+        self._suspects.clear()
+        if self._watch:
+            self._watch.clear()
 
     def follow(self, books: Books, outcome: Outcome) -> None:
         self._changed |= dict.fromkeys(outcome.records)
         for path, only_quota in outcome.overwrites:
             if only_quota:
                 self._writes.invalidate_quota(path)
+                self._suspects.pop(path, None)
             else:
                 self._writes.invalidate(path)
 
     def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
+        audit = self._look(books)
+        return self._without_resizes(pod, audit.of_pod(pod)) if pod else audit.of_roots()
+
+    def audit_container(self, books: Books, container: Container) -> Iterable[Drift]:
+        return self._look(books).of_container(container)
+
+    def overlap(self, books: Books, subject: Pod | Container | None) -> CpuSet:
+        """Return the CPUs on which the subject breaks exclusivity. None stands for the roots."""
         if self._changed:
             self.push()
-        audit = Audit(books, self._cgroups, self._targets, self._writes, self._repair)
-        return audit.of_pod(pod) if pod else audit.of_roots()
+        overlap = Overlap(books, self._cgroups, self._writes)
+        if isinstance(subject, Container):
+            return overlap.of_container(subject)
+        return overlap.of_pod(subject) if subject else overlap.of_roots()
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
         return await clear_cpusets(self._cgroups, self._systemd, stored, for_good=for_good)
@@ -101,6 +131,7 @@ class Cpusets(Actuator):
             self._release_others()
             for path, change in self._take_due().items():
                 self._write(path, change)
+                self._log_way(path)
             self._let_others_claim()
 
     async def barrier(self, limit: float) -> None:
@@ -127,6 +158,28 @@ class Cpusets(Actuator):
             self._sender.cancel()
         await self._systemd.close()
 
+    def _look(self, books: Books) -> Audit:
+        if self._changed:
+            self.push()
+        return Audit(books, self._cgroups, self._targets, self._writes, self._repair)
+
+    def _without_resizes(self, pod: Pod, found: Iterable[Drift]) -> Iterator[Drift]:
+        """Leave out the pod's quota where kubelet has put it back, as it does before a resize.
+
+        The runtime tells us of the resize only afterwards, so the verdict waits for the next audit.
+        """
+        if unexplained := self._suspects.pop(pod.spec.cgroup, None):
+            yield unexplained
+        for drift in found:
+            if drift.cause is not Cause.QUOTA:
+                yield drift
+            elif not any(refusal.resize for refusal in pod.refused.values()):
+                self._suspects[drift.where] = drift
+
+    def _put_back(self, path: str) -> None:
+        for drift in self._look(self._books).of_maintained(path) if self._books else ():
+            log.debug("wrote %s again: %s", path, drift.wrong)
+
     def _repair(self, path: str, setting: Setting) -> None:
         """Put a setting in force now, whatever we thought was there."""
         self._write(path, setting)
@@ -141,11 +194,15 @@ class Cpusets(Actuator):
             revision = self._targets.revise(self._books, changed, partitioned=self._partitioned)
             for path in revision.dropped:
                 self._writes.invalidate(path)
+                self._suspects.pop(path, None)
+                if self._watch:
+                    self._watch.remove(path)
             for path, setting in revision.settings.items():
                 self._writes.want(path, setting)
 
-    def _take_due(self, most: int | None = None) -> dict[str, Setting]:
-        changes = self._writes.take_due(most, self._cgroups.exists)
+    def _take_due(self) -> dict[str, Setting]:
+        paths = self._writes.next_due(_BATCH, self._systemd.manages)
+        changes = self._writes.take(paths, self._cgroups.exists)
         for path in changes:
             if path not in self._targets.settings:  # It was a repair, and is not maintained.
                 self._writes.invalidate(path)
@@ -173,7 +230,7 @@ class Cpusets(Actuator):
 
     async def _send_batch(self) -> None:
         writes = self._writes
-        changes = writes.in_flight = self._take_due(_BATCH)
+        changes = writes.in_flight = self._take_due()
         self._batch_began = time.monotonic()
         self._answered.clear()
         units = {p: properties(change) for p, change in changes.items() if self._systemd.manages(p)}
@@ -208,12 +265,23 @@ class Cpusets(Actuator):
         self._let_others_claim()
 
     def _write(self, path: str, setting: Setting) -> None:
+        if self._watch and path.endswith(".scope") and path in self._targets.settings:
+            try:
+                self._watch.add(path)
+            except OSError as error:
+                if self._cgroups.exists(path) and self._unwatchable.begins(str(error)):
+                    log.error("only the self-check can repair %s: inotify says %s", path, error)
         try:
             self._cgroups.write(path, setting)
         except OSError as error:
             # The self-check will find it wrong, try again and count it.
             if self._cgroups.exists(path) and self._unwritable.begins(str(error)):
                 log.error("cannot write to the cgroup %s: %s", path, error)
+
+    def _log_way(self, written: str) -> None:
+        if not (self._way_logged or written.endswith(".scope")):
+            self._way_logged = True
+            log.info("setting cgroups by writing their files")
 
     def _release_others(self) -> None:
         for actuator in self._others:

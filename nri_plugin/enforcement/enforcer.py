@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.cpusets import Cpusets
@@ -17,6 +18,7 @@ from nri_plugin.enforcement.partitions import Partitions
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.store import Stored
 from nri_plugin.host.systemd import Systemd
+from nri_plugin.topology.cpuset import CpuSet
 
 _PUSH_DELAY_S = 0.005
 """Far less than the runtime takes from creating a container to starting it."""
@@ -24,6 +26,14 @@ _PUSH_DELAY_S = 0.005
 
 def after_the_reply(work: Callable[[], None]) -> None:
     asyncio.get_running_loop().call_later(_PUSH_DELAY_S, work)
+
+
+class Findings(NamedTuple):
+    """What one audit has found."""
+
+    repaired: list[Drift]
+    overlap: CpuSet
+    """The CPUs on which, before those repairs, an exclusive container could meet another."""
 
 
 class Enforcer:
@@ -42,8 +52,10 @@ class Enforcer:
     @classmethod
     def for_host(cls, config: Config) -> Enforcer:
         """Return an enforcer with every actuator that there is."""
-        cgroups = Cgroups(config.host)
-        cpusets = Cpusets(cgroups, Systemd(config.host))
+        cgroups, systemd = Cgroups(config.host), Systemd(config.host)
+        cpusets = Cpusets(cgroups, systemd)
+        if systemd.running:
+            cpusets.watch_scopes()
         return cls(cpusets, [Partitions(cgroups), Notices(config)])
 
     def configure(self, config: Config, rules: Rules) -> None:
@@ -71,9 +83,14 @@ class Enforcer:
         """Return once the kernel enforces every step so far, within about `limit` seconds."""
         await self._cpusets.barrier(limit)
 
-    def audit(self, books: Books, pod: Pod | None) -> list[Drift]:
+    def audit(self, books: Books, subject: Pod | Container | None) -> Findings:
+        """Read back and repair the settings of a container, of a pod or, for None, of the node."""
+        overlap = self._cpusets.overlap(books, subject)
+        if isinstance(subject, Container):
+            return Findings(list(self._cpusets.audit_container(books, subject)), overlap)
         # Cpusets go first, since a partition cannot be mended on the wrong cpuset.
-        return [drift for each in reversed(self._actuators) for drift in each.audit(books, pod)]
+        found = [drift for each in self._actuators[::-1] for drift in each.audit(books, subject)]
+        return Findings(found, overlap)
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
         """Give everything back. Raises Unreachable if systemd cannot be told."""

@@ -85,7 +85,7 @@ class Partitions(Actuator):
     def follow(self, books: Books, outcome: Outcome) -> None:
         for uid in outcome.records:
             pod = books.pods.get(uid) if self._level is not HostIsolation.NONE else None
-            before, wanted = self._wanted.pop(uid, {}), partitions(pod) if pod else {}
+            before, wanted = self._wanted.pop(uid, {}), partitions(books, pod) if pod else {}
             if wanted:
                 self._wanted[uid] = wanted
             if wanted != before:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nri_plugin.allocation.cgroup_paths import ids_in, pod_cgroup, qos_cgroups
+from nri_plugin.allocation.cgroup_paths import ids_in, parent, pod_cgroup, qos_cgroups
 from nri_plugin.allocation.records import ClaimRecord, PodRecord
 from nri_plugin.allocation.settings import UNLIMITED, Setting
-from nri_plugin.allocation.workload import Qos
+from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Qos
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.store import Stored
 from nri_plugin.host.sysfs import present_cpus
@@ -34,7 +34,8 @@ async def clear_cpusets(
     for pod in stored.pods.values() if for_good else ():
         if pod.quota and (found := cgroups[pod.cgroup].quota) and found[0] == UNLIMITED:
             setting = settings.get(pod.cgroup, Setting())
-            settings[pod.cgroup] = setting._replace(quota=pod.quota, period=found[1])
+            period = pod.period or _find_period(cgroups, pod)
+            settings[pod.cgroup] = setting._replace(quota=pod.quota, period=period)
             done.append(f"put back the CPU quota of {pod.cgroup}")
 
     for path, setting in settings.items():
@@ -43,7 +44,8 @@ async def clear_cpusets(
             if setting.cpus:
                 cgroups[path].cpus = EMPTY
     units = []
-    for path in filter(systemd.manages, settings):
+    # A scope that has a property has no hook's devices left to lose.
+    for path in (each for each in settings if systemd.manages(each) or systemd.has_cpuset(each)):
         cleared = [allowed_cpus(EMPTY)] if settings[path].cpus else []
         units.append((path, [*cleared, *properties(settings[path]._replace(cpus=EMPTY))]))
     await systemd.set(units)
@@ -62,6 +64,23 @@ def running_containers(
         for name, claim in pod.claims.items():
             if claim.container in by_id:
                 yield pod, name, claim, by_id[claim.container]
+
+
+def _find_period(cgroups: Cgroups, pod: PodRecord) -> int:
+    """Return kubelet's CFS period, for a record without one.
+
+    systemd writes its default period along with no quota, so look for a cgroup that has a quota.
+    """
+    root = parent(pod.cgroup)
+    for above in (pod.cgroup, root, *qos_cgroups(root)):
+        for path in cgroups.children(above):
+            quota, period = cgroups[path].quota or (UNLIMITED, DEFAULT_PERIOD_US)
+            if quota != UNLIMITED or period != DEFAULT_PERIOD_US:
+                return period
+    # Its containers are all exclusive, so its quota is about one period for each of their CPUs.
+    count = sum(len(claim.grant.restore().cpus) for claim in pod.claims.values() if claim.container)
+    is_default = not count or pod.quota // DEFAULT_PERIOD_US == count
+    return DEFAULT_PERIOD_US if is_default else pod.quota // count
 
 
 def _ours_below(cgroups: Cgroups, root: str) -> list[str]:

@@ -6,14 +6,15 @@
        │                               └──────────── another setting is wanted ───────┤
        └────────────────────── someone else has written the cgroup ───────────────────┘
 
-Without systemd, a write goes from DUE straight to APPLIED. A cgroup can be due again while an
+A write that needs no systemd goes from DUE to APPLIED. A cgroup can be due again while an
 older setting is in flight, so each state has its own table.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from itertools import chain
 
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.topology.cpuset import EMPTY
@@ -46,6 +47,8 @@ class Writes:
         self.bypassed: dict[str, Setting] = {}
         self.applied: dict[str, Setting] = {}
         """Includes what is in flight, which is assumed to arrive."""
+        self._turns: tuple[dict[str, None], ...] = ({}, {}, {})
+        """The due cgroups that only give CPUs up, that swap them, and that only take them."""
 
     def state(self, path: str) -> WriteState:
         if path in self.bypassed:
@@ -59,20 +62,17 @@ class Writes:
     def want(self, path: str, setting: Setting) -> None:
         if self.bypassed.get(path, setting) != setting:
             del self.bypassed[path]
-        if self.applied.get(path) != setting:
-            self.due[path] = setting
-        else:
-            self.due.pop(path, None)
+        self._set_due(path, setting if self.applied.get(path) != setting else None)
 
     def owe(self, path: str, setting: Setting | None) -> None:
         """Make the whole of `setting` due, whatever was applied before."""
         self.applied.pop(path, None)
-        if setting:
-            self.due[path] = setting
+        self._set_due(path, setting or self.due.get(path))
 
     def invalidate(self, path: str) -> None:
         """Forget the cgroup, so that all of the next setting wanted for it is written."""
-        for table in (self.applied, self.due, self.bypassed):
+        self._set_due(path, None)
+        for table in (self.applied, self.bypassed):
             table.pop(path, None)
 
     def invalidate_quota(self, path: str) -> None:
@@ -84,12 +84,24 @@ class Writes:
         """Forget every cgroup. Calls in flight cannot be called back, so they stay."""
         for table in (self.applied, self.due, self.bypassed):
             table.clear()
+        self._turns = ({}, {}, {})
 
-    def take_due(self, most: int | None, exists: Callable[[str], bool]) -> dict[str, Setting]:
-        """Count the first `most` due settings as applied, and return the parts that differ."""
+    def next_due(self, calls: int, needs_call: Callable[[str], bool]) -> list[str]:
+        """List the due cgroups whose turn it is, as far as this many `calls` to systemd go."""
+        paths = []
+        for path in chain(*self._turns):
+            calls -= needs_call(path)
+            if calls < 0:
+                break
+            paths.append(path)
+        return paths
+
+    def take(self, paths: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Setting]:
+        """Count these due settings as applied, and return the parts that differ."""
         changes = {}
-        for path in sorted(self.due, key=self._turn)[:most]:
-            setting, before = self.due.pop(path), self.applied.pop(path, _NOTHING)
+        for path in paths:
+            setting, before = self.due[path], self.applied.pop(path, _NOTHING)
+            self._set_due(path, None)
             # systemd would invent a slice that does not exist, and leave its drop-in behind.
             if not exists(path):
                 continue
@@ -104,7 +116,11 @@ class Writes:
                 changes[path] = change
         return changes
 
-    def _turn(self, path: str) -> int:
-        """Sort cgroups that only give CPUs up first, and those that only take them last."""
-        old, new = self.applied.get(path, _NOTHING).cpus, self.due[path].cpus
-        return 0 if not old or new <= old else 1 if old - new else 2
+    def _set_due(self, path: str, setting: Setting | None) -> None:
+        self.due.pop(path, None)
+        for turn in self._turns:
+            turn.pop(path, None)
+        if setting:
+            old, new = self.applied.get(path, _NOTHING).cpus, setting.cpus
+            self.due[path] = setting
+            self._turns[0 if not old or new <= old else 1 if old - new else 2][path] = None

@@ -20,8 +20,7 @@ from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, PodSpec, ResizeRequest
 from nri_plugin.config.schema import Config
-from nri_plugin.enforcement.actuator import Drift
-from nri_plugin.enforcement.enforcer import Enforcer
+from nri_plugin.enforcement.enforcer import Enforcer, Findings
 from nri_plugin.enforcement.partitions import isolation_level
 from nri_plugin.engine.health import Health
 from nri_plugin.engine.mode import Mode, Trigger
@@ -154,11 +153,11 @@ class Engine:
         """End a standby. The next Synchronize makes the engine active."""
         self.mode = self.mode.after(Trigger.STATIC_POLICY_OFF)
 
-    def audit(self, pod: Pod | None) -> list[Drift]:
-        """Read back and repair one pod's settings, or for None those of the node and the store."""
-        if pod is None:
+    def audit(self, subject: Pod | Container | None) -> Findings:
+        """Read back and repair the subject's settings; for None, the node's and the store."""
+        if subject is None:
             self._store.mend()
-        return self._enforcer.audit(self.books, pod)
+        return self._enforcer.audit(self.books, subject)
 
     def snapshot(self) -> Snapshot:
         books = self.books

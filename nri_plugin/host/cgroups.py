@@ -6,6 +6,8 @@ Any cgroup can vanish at any moment, so a read of one that is not there gives No
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 from cgroupspy.controllers import Controller
@@ -102,11 +104,21 @@ class Cgroups:
         return os.access(f"{self.mount}/{path}", os.F_OK)
 
     def children(self, path: str) -> list[str]:
-        try:
-            with os.scandir(f"{self.mount}/{path}") as entries:
-                return [f"{path}/{entry.name}" for entry in entries if entry.is_dir()]
-        except OSError:
-            return []
+        return list(self.each_child(path))
+
+    def each_child(self, path: str) -> Iterator[str]:
+        """Yield the children as they are read, since there can be any number."""
+        with suppress(OSError), os.scandir(f"{self.mount}/{path}") as entries:
+            yield from (f"{path}/{entry.name}" for entry in entries if entry.is_dir())
+
+    def effective_cpus(self, path: str) -> CpuSet:
+        """Return the CPUs on which the kernel lets the cgroup's processes run."""
+        cgroup = self[path]
+        if (effective := cgroup.effective) is not None or not path:
+            return effective or EMPTY
+        # A cpuset that is absent, empty, offline or wholly outside the parent's stands for that.
+        above = self.effective_cpus(parent(path))
+        return (cgroup.cpus or EMPTY) & above or above
 
     def is_empty(self, path: str) -> bool:
         return "populated 0" in (self[path].events or "")

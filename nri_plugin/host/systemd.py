@@ -1,15 +1,18 @@
 """Sets properties of systemd's units, over D-Bus.
 
 systemd rewrites a unit's cgroup files from its properties at every reload, and whenever kubelet
-or runc sets any other property. Only a property lasts.
+or runc sets any other property. Only a property lasts. But setting one also renews the unit's
+device filter, which drops what an OCI hook has added. So slices get properties, and scopes do not.
 """
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 from jeepney import (
     AuthenticationError,
@@ -18,11 +21,13 @@ from jeepney import (
     MessageType,
     new_method_call,
 )
-from jeepney.io.asyncio import DBusRouter, open_dbus_router
+from jeepney.auth import BEGIN, Authenticator
+from jeepney.io.asyncio import DBusConnection, DBusRouter, open_dbus_connection
 from jeepney.io.common import RouterClosed
 
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.config.paths import HostPaths
+from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import CpuSet
 
 Properties = list[tuple[str, tuple[str, object]]]
@@ -36,6 +41,10 @@ _CALLS_AT_ONCE = 64
 _GIVE_UP_S = 30
 _PODS = re.compile(r"kubepods-|^(cri-containerd|crio)-")
 _SET = re.compile(r"^AllowedCPUs=[0-9]", re.MULTILINE)
+_DROP_IN_DIRECTORIES = ("transient", "system.control")
+_FAILURES = (OSError, EOFError, RouterClosed, AuthenticationError, DBusErrorResponse)
+
+log = logging.getLogger(__name__)
 
 
 class Unreachable(Exception):
@@ -67,13 +76,23 @@ class Systemd:
 
     def __init__(self, host: HostPaths) -> None:
         self._run = host.ours("/run/systemd")
-        self._running = (self._run / "system").is_dir()
+        self.running = (self._run / "system").is_dir()
         self._bus = host.ours("/run/dbus/system_bus_socket")
+        self._private = self._run / "private"
+        self._socket: Path | None = None
+        """The one that answered last."""
         self._connection = AsyncExitStack()
         self._router: DBusRouter | None = None
 
     def manages(self, cgroup: str) -> bool:
-        return self._running and cgroup.endswith((".slice", ".scope"))
+        """Whether the cgroup's settings go to systemd as properties."""
+        return self.running and cgroup.endswith(".slice")
+
+    def has_cpuset(self, cgroup: str) -> bool:
+        """Whether someone has set `AllowedCPUs` on the cgroup's unit since it started."""
+        drop_in = f"{cgroup.rpartition('/')[2]}.d/50-AllowedCPUs.conf"
+        texts = (read_text(f"{self._run}/{each}/{drop_in}") for each in _DROP_IN_DIRECTORIES)
+        return any(_SET.search(text) for text in texts if text)
 
     async def set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
         """Set these cgroups' properties, in order. Return the errors of those that failed."""
@@ -82,15 +101,29 @@ class Systemd:
             for at in range(0, len(changes), _CALLS_AT_ONCE):
                 async with asyncio.timeout(_GIVE_UP_S):
                     errors |= await self._set(changes[at : at + _CALLS_AT_ONCE])
-        except (OSError, EOFError, RouterClosed, AuthenticationError, DBusErrorResponse) as error:
+        except _FAILURES as error:
             await self.close()
-            raise Unreachable(f"{self._bus}: {error!r}") from error
+            raise Unreachable(f"{self._bus} or {self._private}: {error!r}") from error
+        if self._socket == self._private:
+            await self.close()  # There, systemd sends every signal of every unit, unasked.
         return errors
+
+    async def _connect(self) -> DBusRouter:
+        """Connect by the system bus or, as kubelet and runc do without one, to systemd itself."""
+        try:
+            socket, connection = self._bus, await open_dbus_connection(f"unix:path={self._bus}")
+        except _FAILURES:
+            socket, connection = self._private, await _open_peer(self._private)
+        self._connection.push_async_callback(connection.close)
+        if socket != self._socket:
+            self._socket = socket
+            log.info("setting cgroups through systemd, at %s", socket)
+        router: DBusRouter = await self._connection.enter_async_context(DBusRouter(connection))
+        return router
 
     async def _set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
         if self._router is None:
-            opening = open_dbus_router(f"unix:path={self._bus}")
-            self._router = await self._connection.enter_async_context(opening)
+            self._router = await self._connect()
         calls = [
             new_method_call(
                 _MANAGER, "SetUnitProperties", "sba(sv)", (cgroup.rpartition("/")[2], True, values)
@@ -109,7 +142,7 @@ class Systemd:
 
     def remove_cleared_cpusets(self) -> None:
         """Remove the drop-ins that systemd has kept for pods' units whose cpuset was cleared."""
-        for directory in ("transient", "system.control"):
+        for directory in _DROP_IN_DIRECTORIES:
             for drop_in in (self._run / directory).glob("*.d/50-AllowedCPUs.conf"):
                 with suppress(OSError):
                     if _PODS.search(drop_in.parent.name) and not _SET.search(drop_in.read_text()):
@@ -119,3 +152,17 @@ class Systemd:
         self._router = None
         with suppress(OSError, EOFError):
             await self._connection.aclose()
+
+
+async def _open_peer(socket: Path) -> DBusConnection:
+    """Open a connection with no bus behind it, and so without a `Hello`."""
+    reader, writer = await asyncio.open_unix_connection(socket)
+    try:
+        # BEGIN goes first, as from systemd's own clients, so that no call arrives along with it.
+        authenticator = Authenticator()
+        writer.write(authenticator.data_to_send() + BEGIN)
+        authenticator.feed(await reader.readuntil(b"\r\n"))
+    except BaseException:
+        writer.close()
+        raise
+    return DBusConnection(reader, writer)

@@ -23,9 +23,10 @@ class Listing:
         part = nri_pb2.SynchronizeRequest.FromString(payload)
         self.sandboxes |= {pod.id: messages.pod_spec(pod) for pod in part.pods}
         # A container can come before its pod, so it has to wait; but without what we never read.
-        part.DiscardUnknownFields()
         for container in part.containers:
             if container.state != nri_pb2.CONTAINER_STOPPED:
+                container.hooks = b"any" if messages.is_hooked(container) else b""
+                container.DiscardUnknownFields()
                 del container.mounts[:]
                 self._containers.append(container.SerializeToString())
         return not part.more

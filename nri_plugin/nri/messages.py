@@ -48,6 +48,8 @@ NOTICE_MOUNT = "/run/nri-cpuset"
 _NO_SETTING = Setting()
 _FEWEST_SHARES, _MOST_SHARES = 2, 262144
 _RESTARTS = "io.kubernetes.container.restartCount"
+_ASKS_FOR_HOOK = b"_VISIBLE_DEVICES="
+"""As in NVIDIA_VISIBLE_DEVICES."""
 _PAGE_SIZE = re.compile(r"([0-9]{1,6})([KMG])B")
 
 
@@ -78,6 +80,7 @@ def container_spec(container: nri_pb2.Container, pod: PodSpec, phase: Phase) -> 
     if pod.qos is Qos.GUARANTEED:
         restarts = container.annotations.get(_RESTARTS, "")
         spec.restarts = int(restarts[:9]) if restarts.isdecimal() else 0
+        spec.hooked = is_hooked(container)
         if cpu.mems:
             spec.mems = CpuSet.parse_or_empty(cpu.mems)
         if resources.hugepage_limits:
@@ -85,6 +88,14 @@ def container_spec(container: nri_pb2.Container, pod: PodSpec, phase: Phase) -> 
         if linux.devices:
             spec.devices = tuple(Device(d.type, d.major, d.minor, d.path) for d in linux.devices)
     return spec
+
+
+def is_hooked(container: nri_pb2.Container) -> bool:
+    """Whether its spec has OCI hooks, or its environment asks a wrapper of runc to add one.
+
+    The environment can have any number of entries, so it is searched without being decoded.
+    """
+    return bool(container.hooks) or _ASKS_FOR_HOOK in container.SerializeToString()
 
 
 def phase_of(container: nri_pb2.Container) -> Phase:

@@ -28,3 +28,15 @@ def test_under_partitions_every_pod_follows_the_pool():
     world.run("leaving", 2)
     revision = revision_after_deleting(world, "leaving", partitioned=True)
     assert revision.settings["kubepods/podstaying"].cpus == owned | world.books.pool
+
+
+def test_a_move_of_the_pool_leaves_the_shared_neighbours_of_an_exclusive_container_alone():
+    world = World()
+    world.pod("many", 7)
+    for number in range(50):
+        world.run(f"many/shared-{number}", 0.1)
+    owned = world.run("many", 2)
+    world.run("leaving", 2)
+    revision = revision_after_deleting(world, "leaving", partitioned=False)
+    assert revision.settings.keys() == QOS | {"kubepods/podmany"}
+    assert world.cpus("many/shared-0") == world.books.rules.machine.online - owned

@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from nri_plugin.simulation.pod import make_pod
+from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16
 from tests.daemon.support import metric, wait_until
 
@@ -54,3 +55,17 @@ def test_none_are_made_by_default_or_on_an_old_kernel(make_node, config, kernel)
     node.daemon.start()
     assert len(node.run(make_pod("db", 2)).cpus()) == 2
     assert not leftovers(node)
+
+
+@pytest.mark.parametrize("runtime", ["gVisor", "Kata"])
+def test_a_pod_that_runs_outside_its_containers_cgroups_stays_on_its_own_cpus(make_node, runtime):
+    node = make_node(M16, STRICT, partitions=True, start=runtime == "gVisor")
+    pod = node.run(make_pod("sandboxed", 4), gvisor=True)
+    if runtime == "Kata":
+        node.cgroups.remove(pod.containers["app"].cgroup)
+        node.daemon.start()
+    own = CpuSet.parse(pod.containers["app"].spec.cpu.cpus)
+    other = node.run(make_pod("other", 2))
+    assert (len(own), pod.cpus()) == (4, own)
+    assert node.cgroups.read(pod.cgroup, "cpuset.cpus") == str(own)
+    assert host_cpus(node) == M16.online - other.cpus()

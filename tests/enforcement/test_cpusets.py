@@ -1,8 +1,9 @@
 """Enforcement under systemd, played by a server that speaks D-Bus. The lab has the real one."""
 
 import socket
+import sqlite3
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from jeepney import HeaderFields, Parser, new_error, new_method_return
@@ -10,6 +11,7 @@ from jeepney import HeaderFields, Parser, new_error, new_method_return
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.config.schema import load_config
 from nri_plugin.enforcement.release import exclusive_containers, release_all
+from nri_plugin.manifests.cri import Cfs
 from nri_plugin.simulation.node import simulated_node
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.cpuset import CpuSet
@@ -17,6 +19,7 @@ from tests.allocation.world import M16
 from tests.daemon.support import metric, wait_until
 
 BURSTABLE = "kubepods-burstable.slice"
+BUS, PRIVATE = "run/dbus/system_bus_socket", "run/systemd/private"
 
 
 class StandInSystemd:
@@ -27,13 +30,13 @@ class StandInSystemd:
         for directory in ("systemd/system", "dbus"):
             (node.host.root / "run" / directory).mkdir(parents=True)
 
-    def listen(self):
+    def listen(self, path=BUS):
         listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(self.node.host.root / "run/dbus/system_bus_socket"))
+        listener.bind(str(self.node.host.root / path))
         listener.listen()
-        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        threading.Thread(target=self._accept, args=[listener, path], daemon=True).start()
 
-    def _accept(self, listener):
+    def _accept(self, listener, path):
         while True:
             connection, _ = listener.accept()
             with connection, connection.makefile("rb") as stream, suppress(OSError):
@@ -43,10 +46,12 @@ class StandInSystemd:
                 parser = Parser()
                 while data := stream.read1(4096):
                     for call in parser.feed(data):
-                        connection.sendall(self._answer(call).serialise(1))
+                        connection.sendall(self._answer(call, path).serialise(1))
 
-    def _answer(self, call):
+    def _answer(self, call, socket_path):
         if call.header.fields[HeaderFields.member] == "Hello":
+            if socket_path == PRIVATE:
+                return new_error(call, "org.freedesktop.DBus.Error.UnknownObject")
             return new_method_return(call, "s", (":1.1",))
         self.responsive.wait()
         unit, runtime, properties = call.body
@@ -68,10 +73,11 @@ class StandInSystemd:
 
 
 @pytest.fixture
-def host():
-    with simulated_node(M16, {"reservedSystemCPUs": "0"}, start=False) as node:
+def host(request):
+    kubelet = getattr(request, "param", {})
+    with simulated_node(M16, {"reservedSystemCPUs": "0"}, start=False, **kubelet) as node:
         yield node, StandInSystemd(node)
-        assert "Traceback" not in node.daemon.log
+        assert "Traceback" not in node.daemon.log, node.daemon.log
 
 
 @pytest.fixture
@@ -132,7 +138,7 @@ def test_a_wide_pool_that_systemd_has_not_got_to_is_replaced_by_the_narrow_one(r
     assert 0 < systemd.given.count(M16.online) <= 8
 
 
-def test_without_a_bus_files_are_written_and_properties_follow(host):
+def test_with_neither_socket_files_are_written_and_properties_follow(host):
     node, systemd = host
     node.daemon.start()
     pool = M16.online - node.run(make_pod("db", 2)).cpus()
@@ -157,3 +163,99 @@ def test_release_gives_everything_back(running):
     assert not any(systemd.allowed.values())
     assert (node.shared_cpus(), pod.cpus("side")) == (M16.online, M16.online)
     assert node.cgroups.quota(pod.cgroup) == 250_000
+    assert not any(unit.endswith(".scope") for unit, _ in systemd.calls)
+
+
+def test_without_a_bus_systemds_private_socket_serves_the_daemon_and_the_release(host):
+    node, systemd = host
+    systemd.listen(PRIVATE)
+    node.daemon.start()
+    pods = [node.run(make_pod(name, 2)) for name in "ab"]
+    node.daemon.stop()
+    assert systemd.allowed[BURSTABLE] == M16.online - pods[0].cpus() - pods[1].cpus()
+    (line,) = [line for line in node.daemon.log.splitlines() if "setting cgroups" in line]
+    assert line.endswith(PRIVATE)
+    release_all(load_config(node.config_path))
+    assert not any(systemd.allowed.values())
+
+
+def test_a_scope_gets_no_property_and_is_written_again_when_a_reload_undoes_it(running):
+    node, systemd = running
+    pod = node.run(make_pod("db", 2, sidecars={"side": 0.5}))
+    pod.resize(cpus=3)
+    other = node.run(make_pod("other", 2))
+    pool = M16.online - pod.cpus() - other.cpus()
+    wait_until(lambda: (pod.cpus("side"), pod.quota()) == (pool, None))
+    node.cgroups.write(pod.containers["side"].cgroup, "cpuset.cpus", "")
+    node.cgroups.set_quota(pod.containers["app"].cgroup, 300_000)
+    wait_until(lambda: (pod.cpus("side"), pod.quota()) == (pool, None))
+    assert metric(node, "drift_repairs_total") == 0, "it took a self-check"
+    assert [unit for unit, _ in systemd.calls if unit.endswith(".scope")] == []
+
+
+@pytest.mark.parametrize(
+    ("field", "updates"),
+    [
+        pytest.param(b"\x52\x04\x0a\x02\x0a\x00", 0, id="a hook in its spec"),
+        pytest.param(b"\x42\x18NVIDIA_VISIBLE_DEVICES=0", 0, id="a hook that a wrapper adds"),
+        pytest.param(b"\x52\x00", 1, id="no hook"),
+    ],
+)
+def test_a_container_with_a_hook_is_pinned_late_without_an_update(host, field, updates):
+    node, systemd = host
+    systemd.listen()
+    pod = node.run(make_pod("db", 2))
+    pod.containers["app"].message.MergeFromString(field)
+    node.daemon.start()
+    cpus = pod.cpus()
+    node.daemon.restart()
+    assert (len(cpus), pod.cpus(), pod.quota()) == (2, cpus, None)
+    assert node.runtime.updates_of_others == updates
+    assert metric(node, "allocation_events_total", 'event="recovered"') == 1
+    assert [unit for unit, _ in systemd.calls if unit.endswith(".scope")] == []
+
+
+def store_as_version_0_1_0(node):
+    with closing(sqlite3.connect(node.run_dir / "state.db")) as database:
+        database.executescript(
+            "DROP TABLE roots; UPDATE pods SET "
+            "record = CAST(json_remove(CAST(record AS TEXT), '$.period') AS BLOB)"
+        )
+
+
+@pytest.mark.parametrize("host", [{"cfs": Cfs(period_us=10_000)}], indirect=True, ids=["10ms"])
+@pytest.mark.parametrize("old_store", [False, True])
+@pytest.mark.parametrize(("sidecars", "quota"), [({}, 40_000), ({"side": 0.5}, 45_000)])
+def test_release_puts_the_quota_back_in_kubelets_period(running, old_store, sidecars, quota):
+    node, _ = running
+    pod = node.run(make_pod("db", 4, sidecars=sidecars))
+    node.daemon.stop()
+    for cgroup in (pod.cgroup, pod.containers["app"].cgroup):
+        node.cgroups.set_quota_per_second(cgroup, None)  # As after a reload.
+    if old_store:
+        store_as_version_0_1_0(node)
+    release_all(load_config(node.config_path))
+    assert node.cgroups.read(pod.cgroup, "cpu.max") == f"{quota} 10000"
+
+
+@pytest.mark.parametrize("host", [{"cgroup_root": "/kubelet"}], indirect=True, ids=["kind"])
+@pytest.mark.parametrize("store", ["present", "old", "lost"])
+@pytest.mark.parametrize("end", ["uninstall", "upgrade and uninstall", "standby"])
+def test_a_drained_node_with_a_cgroup_root_gets_its_cpus_back(running, store, end):
+    node, systemd = running
+    node.run(make_pod("db", 2)).delete()
+    node.daemon.stop()
+    unit = f"kubelet-{BURSTABLE}"
+    assert systemd.allowed[unit]
+    if store == "old":
+        store_as_version_0_1_0(node)
+    elif store == "lost":
+        (node.run_dir / "state.db").write_text("not a database" * 100)
+    if end == "standby":
+        (node.host.root / "var/lib/kubelet/cpu_manager_state").write_text('{"policyName":"static"}')
+    if end != "uninstall":
+        node.daemon.start()
+        node.daemon.stop()
+    if end != "standby":
+        release_all(load_config(node.config_path))
+    assert not systemd.allowed[unit]

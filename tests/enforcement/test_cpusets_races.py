@@ -36,7 +36,8 @@ class Host:
     def exists(self, path):
         return True
 
-    manages = exists
+    def manages(self, path):
+        return path.count("/") < 2  # A container's own cgroup gets no property.
 
     def write(self, path, setting):
         if setting.cpus:
@@ -73,6 +74,8 @@ async def churn(chance):
     world = EnforcedWorld(host)
     for number in range(chance.choice([1, 5, 15])):
         world.run(f"sharer-{number}", 0.1)
+        if number % 4 == 0:
+            world.run(f"sharer-{number}/neighbour", 1)
     for number in range(30):
         name, step = chance.choice(list(world.pods)), chance.random()
         with suppress(Refusal):
@@ -95,7 +98,7 @@ async def churn(chance):
         await asyncio.sleep(30)
         world.wait(0)
     assert asyncio.all_tasks() == {asyncio.current_task()}
-    assert world.wrong(host.files) == world.wrong(host.properties) == []
+    assert world.wrong(host.files) == list(filter(host.manages, world.wrong(host.properties))) == []
 
 
 @pytest.mark.parametrize("seeds", [range(n, n + 50) for n in (0, 50, 100)], ids=str)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, NUMA
-from tests.lab.pods import IDLE, container, manifest
+from tests.lab.pods import IDLE, container, manifest, sidecar
 from tests.lab.product import PYTHON
 
 pytestmark = pytest.mark.lab
@@ -96,3 +96,42 @@ def test_near_follows_a_vlan_on_a_bond_to_its_port(node):
         manifest("by-altname", 2, annotations={"near": "storage"}),
     ):
         assert pod.first_cpus() <= NUMA[1], pod
+
+
+def has_gadget(node, pod, name="app"):
+    """Open the hook's device from inside the container's cgroup, whose filter decides."""
+    device = f"/proc/$(head -1 {pod.scope(name)}/cgroup.procs)/root/dev/gadget"
+    script = f"d={device}; test -c $d && echo there; echo $$ | tee {pod.scope(name)}/cgroup.procs"
+    said = node.attempt(f"{script}; true <$d")
+    assert "there" in said.stdout, said
+    return "not permitted" not in said.stderr
+
+
+def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node):
+    runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked"}
+    text = json.dumps(runtime_class | {"metadata": {"name": "hooked"}})
+    node.kubectl("apply", "--validate=false", "--filename=-", text=text)
+    hooked = {"runtimeClassName": "hooked"}
+    (db,) = node.run(manifest("db", 2, initContainers=[sidecar("proxy", "200m")], **hooked))
+    cpus = db.cpus()
+    assert db.cpus("proxy") == ALL - cpus
+
+    node.sh("systemctl stop nri-cpuset")
+    node.undo.callback(node.sh, "systemctl start nri-cpuset")
+    late, control = node.run(manifest("late", 2, **hooked), manifest("control", 1, **hooked))
+    eventually(lambda: has_gadget(node, control))
+    control.resize(2)
+    assert not has_gadget(node, control), "a resize takes it, even without us"
+
+    node.sh("systemctl start nri-cpuset")
+    eventually(lambda: len(late.cpus()) == 2 and late.quotas() == ["max", "max"])
+    node.delete(control)
+    pool = ALL - cpus - late.cpus()
+    eventually(lambda: db.cpus("proxy") == node.pool() == pool)
+    assert [has_gadget(node, db), has_gadget(node, db, "proxy"), has_gadget(node, late)] == [1] * 3
+
+    # A reload writes over what is no property, and the daemon has that back before any self-check.
+    node.sh("systemctl daemon-reload")
+    eventually(lambda: db.cpus("proxy") == pool and late.quotas() == ["max", "max"])
+    assert not has_gadget(node, db), "a reload takes it from a scope that we never write"
+    assert (len(late.cpus()), node.metric("drift_repairs_total")) == (2, 0)

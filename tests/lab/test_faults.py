@@ -3,6 +3,8 @@ import pytest
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, OUR_CGROUP
 from tests.lab.pods import container, manifest
+from tests.lab.processes import cpulist
+from tests.lab.product import README_COMMANDS
 
 pytestmark = pytest.mark.lab
 
@@ -95,3 +97,32 @@ def test_a_held_cpu_that_goes_offline_is_replaced(node):
     eventually(lambda: node.pool() == ALL - cpus)
     assert pod.cpus() == cpus
     assert pod.status()["restartCount"] == 0
+
+
+def test_the_quota_that_each_try_of_a_refused_resize_puts_back_is_lifted_without_blame(node):
+    (pod,) = node.run(manifest("db", 2, annotations={"topology-policy": "single-numa-node"}))
+    repairs, rounds = node.metric("drift_repairs_total"), set()
+    pod.ask_for(10)
+    pod.resize_refusal()
+    eventually(
+        lambda: rounds.add(node.metric("last_self_check_timestamp_seconds")) or len(rounds) > 6
+    )
+    eventually(lambda: pod.quotas() == ["max", "max"])
+    assert node.metric("drift_repairs_total") == repairs
+    assert node.metric("overlapping_cpus") == 0
+
+
+def test_without_a_system_bus_properties_are_set_and_cleared(node):
+    bus, allowed = "dbus.socket dbus.service", "kubepods-burstable.slice"
+    node.undo.callback(node.sh, README_COMMANDS[-1])
+    node.undo.callback(node.sh, f"systemctl unmask --runtime {bus}; systemctl start {bus}")
+    node.sh(f"systemctl mask --runtime --now {bus}")
+    (pod,) = node.run(manifest("db", 2))
+    pool = ALL - pod.first_cpus()
+    eventually(lambda: cpulist(node.service("AllowedCPUs", allowed).replace(" ", ",")) == pool)
+    assert node.pool() == pool
+    assert "through systemd, at /run/systemd/private" in node.journal("--lines=20")
+
+    node.delete(pod)
+    node.sh("nri-cpuset uninstall")
+    assert (node.service("AllowedCPUs", allowed), node.pool()) == ("", ALL)
