@@ -11,19 +11,19 @@ import asyncio
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from jeepney import (
     AuthenticationError,
     DBusAddress,
     DBusErrorResponse,
+    HeaderFields,
     MessageType,
     new_method_call,
 )
 from jeepney.auth import BEGIN, Authenticator
-from jeepney.io.asyncio import DBusConnection, DBusRouter, open_dbus_connection
-from jeepney.io.common import RouterClosed
+from jeepney.io.asyncio import DBusConnection, open_dbus_connection
 
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.config.paths import HostPaths
@@ -42,7 +42,7 @@ _GIVE_UP_S = 30
 _PODS = re.compile(r"kubepods-|^(cri-containerd|crio)-")
 _SET = re.compile(r"^AllowedCPUs=[0-9]", re.MULTILINE)
 _DROP_IN_DIRECTORIES = ("transient", "system.control")
-_FAILURES = (OSError, EOFError, RouterClosed, AuthenticationError, DBusErrorResponse)
+_FAILURES = (OSError, EOFError, AuthenticationError, DBusErrorResponse)
 
 log = logging.getLogger(__name__)
 
@@ -81,8 +81,8 @@ class Systemd:
         self._private = self._run / "private"
         self._socket: Path | None = None
         """The one that answered last."""
-        self._connection = AsyncExitStack()
-        self._router: DBusRouter | None = None
+        self._connection: DBusConnection | None = None
+        self._in_use = asyncio.Lock()
 
     def manages(self, cgroup: str) -> bool:
         """Whether the cgroup's settings go to systemd as properties."""
@@ -97,43 +97,45 @@ class Systemd:
     async def set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
         """Set these cgroups' properties, in order. Return the errors of those that failed."""
         errors: dict[str, str] = {}
-        try:
-            for at in range(0, len(changes), _CALLS_AT_ONCE):
-                async with asyncio.timeout(_GIVE_UP_S):
-                    errors |= await self._set(changes[at : at + _CALLS_AT_ONCE])
-        except _FAILURES as error:
-            await self.close()
-            raise Unreachable(f"{self._bus} or {self._private}: {error!r}") from error
-        if self._socket == self._private:
-            await self.close()  # There, systemd sends every signal of every unit, unasked.
+        async with self._in_use:
+            try:
+                for at in range(0, len(changes), _CALLS_AT_ONCE):
+                    async with asyncio.timeout(_GIVE_UP_S):
+                        errors |= await self._set(changes[at : at + _CALLS_AT_ONCE])
+            except _FAILURES as error:
+                await self.close()
+                raise Unreachable(f"{self._bus} or {self._private}: {error!r}") from error
+            if self._socket == self._private:
+                await self.close()  # There, systemd sends every signal of every unit, unasked.
         return errors
 
-    async def _connect(self) -> DBusRouter:
+    async def _connect(self) -> DBusConnection:
         """Connect by the system bus or, as kubelet and runc do without one, to systemd itself."""
         try:
             socket, connection = self._bus, await open_dbus_connection(f"unix:path={self._bus}")
-        except _FAILURES:
+        except (*_FAILURES, KeyError):  # The last is jeepney's word for a hang-up at `Hello`.
             socket, connection = self._private, await _open_peer(self._private)
-        self._connection.push_async_callback(connection.close)
         if socket != self._socket:
             self._socket = socket
             log.info("setting cgroups through systemd, at %s", socket)
-        router: DBusRouter = await self._connection.enter_async_context(DBusRouter(connection))
-        return router
+        return connection
 
     async def _set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
-        if self._router is None:
-            self._router = await self._connect()
-        calls = [
-            new_method_call(
-                _MANAGER, "SetUnitProperties", "sba(sv)", (cgroup.rpartition("/")[2], True, values)
+        # Not by jeepney's router, which raises KeyError for a call that a hang-up cuts short.
+        connection = self._connection = self._connection or await self._connect()
+        unanswered, errors = {}, {}
+        for cgroup, values in changes:
+            serial, body = (
+                next(connection.outgoing_serial),
+                (cgroup.rpartition("/")[2], True, values),
             )
-            for cgroup, values in changes
-        ]
-        replies = await asyncio.gather(*map(self._router.send_and_get_reply, calls))
-        errors = {}
-        for (cgroup, _), reply in zip(changes, replies, strict=True):
-            if reply.header.message_type is MessageType.error:
+            unanswered[serial] = cgroup
+            call = new_method_call(_MANAGER, "SetUnitProperties", "sba(sv)", body)
+            await connection.send(call, serial=serial)
+        while unanswered:
+            reply = await connection.receive()
+            cgroup = unanswered.pop(reply.header.fields.get(HeaderFields.reply_serial), "")
+            if cgroup and reply.header.message_type is MessageType.error:
                 error = DBusErrorResponse(reply)
                 if not error.name.startswith("org.freedesktop.systemd1."):
                     raise error  # From the bus, not about this unit: systemd is re-executing, say.
@@ -149,9 +151,10 @@ class Systemd:
                         drop_in.unlink()
 
     async def close(self) -> None:
-        self._router = None
-        with suppress(OSError, EOFError):
-            await self._connection.aclose()
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(OSError):
+                await connection.close()
 
 
 async def _open_peer(socket: Path) -> DBusConnection:

@@ -25,6 +25,7 @@ BUS, PRIVATE = "run/dbus/system_bus_socket", "run/systemd/private"
 class StandInSystemd:
     def __init__(self, node):
         self.node, self.calls, self.given, self.allowed = node, [], [], {}
+        self.hang_ups = 0
         self.responsive = threading.Event()
         self.responsive.set()
         for directory in ("systemd/system", "dbus"):
@@ -54,6 +55,9 @@ class StandInSystemd:
                 return new_error(call, "org.freedesktop.DBus.Error.UnknownObject")
             return new_method_return(call, "s", (":1.1",))
         self.responsive.wait()
+        if self.hang_ups:
+            self.hang_ups -= 1
+            raise ConnectionResetError
         unit, runtime, properties = call.body
         path = next(self.node.cgroups.root.rglob(unit), None)
         if not (path and runtime):
@@ -177,6 +181,19 @@ def test_without_a_bus_systemds_private_socket_serves_the_daemon_and_the_release
     assert line.endswith(PRIVATE)
     release_all(load_config(node.config_path))
     assert not any(systemd.allowed.values())
+
+
+@pytest.mark.parametrize("path", [BUS, PRIVATE])
+def test_calls_that_a_broken_connection_leaves_unanswered_are_made_again(host, path):
+    node, systemd = host
+    systemd.listen(path)
+    node.daemon.start()
+    pod = node.add(make_pod("db", 2))
+    wait_until(lambda: pod.cgroup.rpartition("/")[2] in systemd.allowed)
+    systemd.hang_ups = 1
+    pod.start()
+    assert node.shared_cpus() == M16.online - pod.cpus()
+    wait_until(lambda: systemd.allowed[BURSTABLE] == node.shared_cpus())
 
 
 def test_a_scope_gets_no_property_and_is_written_again_when_a_reload_undoes_it(running):

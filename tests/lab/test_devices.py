@@ -107,6 +107,7 @@ def has_gadget(node, pod, name="app"):
     return "not permitted" not in said.stderr
 
 
+@pytest.mark.every_suite
 def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node):
     runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked"}
     text = json.dumps(runtime_class | {"metadata": {"name": "hooked"}})

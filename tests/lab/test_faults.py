@@ -112,6 +112,7 @@ def test_the_quota_that_each_try_of_a_refused_resize_puts_back_is_lifted_without
     assert node.metric("overlapping_cpus") == 0
 
 
+@pytest.mark.every_suite
 def test_without_a_system_bus_properties_are_set_and_cleared(node):
     bus, allowed = "dbus.socket dbus.service", "kubepods-burstable.slice"
     node.undo.callback(node.sh, README_COMMANDS[-1])
