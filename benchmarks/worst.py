@@ -19,6 +19,7 @@ from nri_plugin.daemon.selfcheck import INTERVAL_S
 from nri_plugin.errors import UserError
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.manifests.spec import MAX_ANNOTATION_BYTES
+from nri_plugin.nri.annotations import encode_all
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import nri_unread_pb2 as unread
 from nri_plugin.simulation.files import write_files
@@ -52,7 +53,7 @@ class _Trial:
         A map of many keys is slow to copy, and large. So the stand-in handles one string of the
         same encoded size, for which the annotations are put in on the wire.
         """
-        self._annotations = nri.PodSandbox(annotations=annotations).SerializeToString()
+        self._annotations = nri.PodSandbox(annotations=encode_all(annotations)).SerializeToString()
         size = len(self._annotations)
         fillers = (unread.PodSandbox(ips=["?" * (size - header)]) for header in range(2, 6))
         self._placeholder = next(

@@ -14,7 +14,8 @@ LAYERS = [
 ]
 HARMLESS = set(
     "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fnmatch "
-    "fractions functools heapq itertools math msgspec operator re struct types typing".split()
+    "fractions functools heapq itertools math msgspec operator re struct traceback "
+    "types typing".split()
 )
 MODULES = sorted(path for path in SOURCE.rglob("*.py") if path != SOURCE / "__init__.py")
 

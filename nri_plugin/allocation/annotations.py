@@ -34,6 +34,9 @@ _TOO_LONG = " " * (MAX_LENGTH + 1)
 _OF_POLICY = ("topology-policy", "cpu-options")
 """The annotations that can be in conflict. Of two that are, the later one yields."""
 
+Selector = Callable[[re.Pattern[str]], Iterable[tuple[str, str]]]
+"""Yields the keys and values of the annotations whose keys match."""
+
 
 class Exclusive(StrEnum):
     IF_WHOLE = "true"
@@ -104,18 +107,23 @@ def ours(annotations: Mapping[str, str]) -> Mapping[str, str]:
 def _indexed(annotations: Mapping[str, str]) -> _Indexed:
     if isinstance(annotations, _Indexed):
         return annotations
-    kept = _some(annotations, filter(_OURS.match, annotations))
+    return ours_among(lambda keys: ((k, annotations[k]) for k in filter(keys.match, annotations)))
+
+
+def ours_among(select: Selector) -> _Indexed:
+    """Do as `ours` does, for annotations that are too costly to decode all."""
+    kept = _some(select(_OURS))
     if excess := _excess(kept):
-        kept = _some(annotations, filter(_KNOWN.match, annotations))
+        kept = _some(select(_KNOWN))
         if _excess(kept):
-            kept = _some(annotations, (key for key in _FOR_WHOLE_POD if key in annotations))
+            kept = _some(select(_FOR_WHOLE_POD))
     return _Indexed(kept, excess) if kept or excess else _NONE
 
 
-def _some(annotations: Mapping[str, str], keys: Iterable[str]) -> dict[str, str]:
-    """Copy these keys, but no more of them than it takes to see that they are too many."""
-    pairs = ((key, annotations[key]) for key in islice(keys, MAX_KEYS + 1))
-    return {key: value if len(value) <= MAX_LENGTH else _TOO_LONG for key, value in pairs}
+def _some(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Copy annotations, but no more of them than it takes to see that they are too many."""
+    some = islice(pairs, MAX_KEYS + 1)
+    return {key: value if len(value) <= MAX_LENGTH else _TOO_LONG for key, value in some}
 
 
 def _excess(annotations: Mapping[str, str]) -> str:
@@ -310,5 +318,5 @@ _READERS: dict[str, Callable[[PodOptions, str], PodOptions]] = {
 }
 NAMES = tuple(_READERS)
 _KNOWN = re.compile(rf"{_OURS.pattern}(?:{'|'.join(NAMES)})(?:\.|\Z)", _OURS.flags)
-_FOR_WHOLE_POD = [_key(name, "") for name in NAMES]
+_FOR_WHOLE_POD = re.compile(rf"{re.escape(PREFIX)}(?:{'|'.join(NAMES)})\Z", re.ASCII)
 _NONE = _Indexed({})

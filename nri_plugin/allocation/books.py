@@ -21,6 +21,7 @@ from nri_plugin.allocation.state import (
     Pending,
     Pod,
     SpecState,
+    WholeHold,
 )
 from nri_plugin.allocation.workload import PodSpec, Qos
 from nri_plugin.placement.placer import Placer
@@ -59,6 +60,10 @@ class Books:
         self.containers: dict[str, Container] = {}
         self.roots: frozenset[str] = frozenset()
         """The cgroups above all pods. A node has one."""
+        self.allowed: CpuSet | None = None
+        """What a cpuset above that cgroup confines all pods to, if there is one."""
+        self.expected: dict[str, Pod] = {}
+        """Pods that ran before a reboot and have no container yet. They have only holds."""
 
         # Kept by `assign` alone, so that no request walks the containers.
         self.taken = EMPTY
@@ -95,8 +100,11 @@ class Books:
     def set_rules(self, rules: Rules, placer: Placer | None = None) -> None:
         self.rules = rules
         self.placer = placer or Placer(rules.machine)
-        self.grantable = rules.machine.online - rules.reserved
-        self.shareable = rules.machine.online - rules.isolated
+        online = rules.machine.online
+        # The kernel ignores a cpuset that has no online CPU.
+        self.usable = online & (self.allowed or online) or online
+        self.grantable = self.usable - rules.reserved
+        self.shareable = self.usable - rules.isolated
         if CpuOption.STRICT_RESERVATION in rules.policy.options:
             self.shareable -= rules.reserved
         nodes = rules.machine.numa.values()
@@ -109,8 +117,7 @@ class Books:
         Placement never takes its last CPU, but hotplug or a new config can. Nothing running is
         moved then, so reserved CPUs stand in: an empty cpuset would mean every CPU.
         """
-        online = self.rules.machine.online
-        return self.shareable - self.taken or online - self.taken or online
+        return self.shareable - self.taken or self.usable - self.taken or self.usable
 
     @property
     def free(self) -> CpuSet:
@@ -120,16 +127,25 @@ class Books:
     def find_roots(self, known: frozenset[str] = frozenset()) -> None:
         """Look for the cgroup above all pods, if no pod has shown it. kubelet may start later."""
         if not self.roots:
-            self.roots = frozenset(filter(self.probe.exists, {*known, *USUAL_ROOTS}))
+            self._add_roots(frozenset(filter(self.probe.exists, {*known, *USUAL_ROOTS})))
+
+    def _add_roots(self, roots: frozenset[str]) -> None:
+        self.roots |= roots
+        # Under running containers, a change is for `new_rules.follow_ancestors` to make.
+        if roots and not self.taken:
+            self.allowed = self.probe.cpus_above(self.roots)
+            self.set_rules(self.rules, self.placer)
 
     def pod_for(self, spec: PodSpec) -> Pod:
         """Return the pod of this sandbox, which is entered if it is new."""
         pod = self.pods.get(spec.uid)
         if pod is None:
-            pod = self.pods[spec.uid] = Pod(spec)
+            pod = self.pods[spec.uid] = Pod(spec, millicpus=spec.total.millicpus)
             if spec.cgroup and (root := root_of(spec.qos, spec.cgroup)) not in self.roots:
-                self.roots |= {root}
+                self._add_roots(frozenset({root}))
             self.touch(pod)
+        elif pod.spec.sandbox != spec.sandbox:
+            pod.millicpus = spec.total.millicpus
         pod.spec, pod.maybe_stopped = spec, False
         if self._page_sizes and spec.qos is Qos.GUARANTEED and spec.cgroup:
             spec.hugepages = self.probe.hugepages_of(spec, self._page_sizes)
@@ -144,6 +160,7 @@ class Books:
         pod, spec = container.pod, container.spec
         pod.containers[spec.name] = self.containers[spec.id] = container
         pod.refused.pop(spec.name, None)
+        spec.devices = ()
         self.review(container)
 
     def remove(self, container: Container) -> None:
@@ -203,7 +220,7 @@ class Books:
         why: tuple[str, ...] = (),
         repeats: int = 0,
     ) -> None:
-        event = Event(self.probe.now(), kind, reason, subject, message, cpus, why, repeats)
+        event = Event(self.probe.wall_time(), kind, reason, subject, message, cpus, why, repeats)
         self.changes.events.append(event)
 
     def assign(
@@ -236,9 +253,9 @@ class Books:
             claim.resized |= pending is not None and pending.grant.cpus != grant.cpus
             if claim.resized:
                 self.resized |= cpus
-            claim.broken = False
+            claim.broken, claim.whole, claim.from_last_boot = False, None, False
             if cpus & self.held:
-                self.take_from_holds(cpus)
+                self.take_from_holds(cpus, pod)
             if len(pod.claims) > 1:
                 _override_sharers(pod, pod.claims.values() if cpus - had_cpus else [claim])
         elif grant.cpus:
@@ -249,9 +266,11 @@ class Books:
         self.assign(pod, claim, None, NO_GRANT)
         del pod.claims[claim.name]
 
-    def take_from_holds(self, cpus: CpuSet) -> None:
+    def take_from_holds(self, cpus: CpuSet, taker: Pod | None = None) -> None:
         for hold, pod in list(self.holds.items()):
             if hold.grant.cpus & cpus:
+                if pod is taker and not hold.broken:
+                    hold.whole = WholeHold(hold.grant, hold.keep)
                 hold.broken = True
                 self.assign(pod, hold, None, hold.grant.with_cpus(hold.grant.cpus - cpus))
 
@@ -270,9 +289,14 @@ class Books:
     def trial(self) -> Books:
         """Return books with the same room and no pods, in which to try requests out."""
         trial = Books(self.rules, self.probe, self.placer)
+        trial.allowed = self.allowed
+        trial.set_rules(self.rules, self.placer)
         trial.taken, trial.resized, trial.used = self.taken, self.resized, self.used
         trial.held, trial.memory_groups = self.held, self.memory_groups.copy()
-        trial.holds = {copy(hold): Pod(pod.spec) for hold, pod in self.holds.items()}
+        trial.holds = {
+            copy(hold): Pod(pod.spec, holds_until=pod.holds_until, firm=pod.firm)
+            for hold, pod in self.holds.items()
+        }
         return trial
 
     def emptied(self) -> Books:

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.state import Container
+from nri_plugin.allocation.state import Container, Sizing
 from nri_plugin.placement.request import Reason
 
 
 class ConditionType(StrEnum):
     WRONG_SIZE = "WrongSize"
     RESERVED_CPU = "ReservedCPU"
+    NO_SHARED_POOL = "NoSharedPool"
     POD_LEVEL = "PodLevelResources"
     IGNORED_ANNOTATION = "IgnoredAnnotation"
     FAULT = "InternalError"
@@ -42,7 +43,10 @@ def conditions(books: Books, container: Container) -> tuple[Condition, ...]:
         if reserved := claim.grant.cpus & books.rules.reserved:
             message = f"stays on reserved CPUs {reserved}"
             found.append(Condition(ConditionType.RESERVED_CPU, Cause.RESERVED, message))
-        if claim.pod_level and container.spec.size.whole_cpus:
+        if claim.grant.cpus and claim.grant.cpus & books.pool:
+            message = "shares its CPUs, because no other CPU is left for the shared pool"
+            found.append(Condition(ConditionType.NO_SHARED_POOL, Cause.OFFLINE, message))
+        if claim.sizing is Sizing.YIELDED:
             message = "runs shared: with pod-level resources, a neighbour has the pod's CPUs"
             found.append(Condition(ConditionType.POD_LEVEL, Cause.POD_LEVEL, message))
     if container.ignored:

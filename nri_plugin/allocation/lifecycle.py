@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from nri_plugin.allocation.annotations import Exclusive, read_pod_options
+from nri_plugin.allocation import inits, pod_level
+from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import Books, Overwrite
-from nri_plugin.allocation.eligibility import inherits_pod_total, wanted_cpus
+from nri_plugin.allocation.eligibility import wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.offers import Offer, accept, note_refusal, offer, use_hints
-from nri_plugin.allocation.reconcile import catch_up, reconcile_size
+from nri_plugin.allocation.last_boot import welcome_back
+from nri_plugin.allocation.offers import accept, note_refusal, offer, use_hints
+from nri_plugin.allocation.pod_scope import set_aside_rest
+from nri_plugin.allocation.question import Offer
+from nri_plugin.allocation.reconcile import catch_up, reconcile_size, take_back_guesses
 from nri_plugin.allocation.resize import settle
 from nri_plugin.allocation.settings import Setting, write_spec
-from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Obstacle, Pod, SpecState
+from nri_plugin.allocation.state import (
+    NO_GRANT,
+    Claim,
+    Container,
+    Obstacle,
+    Pod,
+    Sizing,
+    SpecState,
+)
+from nri_plugin.allocation.successors import offer_despite_refusal, offer_to_successor
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, Phase, PodSpec, Qos
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY
+
+_NEIGHBOURS_CHECKED = 16
+"""How many of a pod's latest containers a creation looks at. An init container is the last."""
 
 
 def run_sandbox(books: Books, spec: PodSpec) -> None:
@@ -25,94 +39,78 @@ def run_sandbox(books: Books, spec: PodSpec) -> None:
 def create(books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHints) -> Setting:
     """Return what goes into the new container's spec, or raise a Refusal."""
     pod = books.pod_for(pod_spec)
-    if pod.containers:
-        retire_predecessors(books, pod, spec)
+    make_way(books, pod, spec)
     try:
         annotations, namespace = pod_spec.annotations, pod_spec.namespace
         options = read_pod_options(annotations, spec.name, books.rules, namespace=namespace)
         container = Container(pod, spec, options)
         if pod_spec.qos is Qos.GUARANTEED:
-            _admit(books, container, hints)
+            _grant(books, container, hints)
         else:
             wanted_cpus(container, spec.size)
     except Refusal as refusal:
         note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
         raise
     books.enter(container)
+    if container.claim:
+        pod_level.keep_quota(books, pod)
     if container.grant is NO_GRANT and not spec.cpus:
         return Setting()
     return write_spec(books, container)
 
 
-def retire_predecessors(books: Books, pod: Pod, spec: ContainerSpec) -> None:
-    """Stop a new container's namesake, and neighbours that have exited: those stops can be late."""
-    for other in list(pod.containers.values()):
-        if other.spec.name == spec.name or (other.claim and books.probe.has_exited(other)):
+def make_way(books: Books, pod: Pod, spec: ContainerSpec) -> None:
+    """Bring a pod up to date before a container joins it: stops can be late, or lost."""
+    welcome_back(books, pod)
+    if namesake := pod.containers.get(spec.name):
+        _release(books, namesake)
+    for other in list(pod.containers.values())[-_NEIGHBOURS_CHECKED:]:
+        if other.claim and books.probe.has_exited(other):
             _release(books, other)
+    inits.correct_inits(pod, spec.name)
 
 
-def finished_inits(pod: Pod, spec: ContainerSpec) -> list[Claim]:
-    """Return the holds that end when the pod moves on to a container it has not run before."""
-    if not spec.size.millicpus or spec.name in pod.claims:
-        return []
-    return [claim for claim in pod.claims.values() if not claim.container]
-
-
-def _admit(books: Books, container: Container, hints: DeviceHints) -> None:
+def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
+    """Give a new container of a Guaranteed pod its claim, or raise a Refusal."""
     pod, spec = container.pod, container.spec
-    hold = pod.claims.get(spec.name)
-    ending = finished_inits(pod, spec) if pod.claims else []
+    hold, first_run = pod.claims.get(spec.name), inits.is_first_run(pod, spec)
+    stopped = inits.stopped_claims(pod) if first_run or spec.name in pod.inits else []
     claim = container.claim = hold or Claim(spec.name)
-    container.successor = hold is not None
-    if not hold and pod.containers:
-        claim.pod_level = inherits_pod_total(container)
-    shortfall = None
-    try:
-        count = wanted_cpus(container, spec.size)
-        use_hints(books, container, hints if count else hints._replace(unknown=""))
-        if hold:
-            made = _offer_to_successor(books, container, hold, count)
-        else:
-            made = offer(books, container, spec.size, count, ending=ending)
-    except Refusal as refusal:
-        # kubelet recreates a crashed container at a size that we refused. It ran before, so let it.
-        if hints.refusal or not (hold and _can_return_to(books, container, hold)):
-            raise
-        made, shortfall = Offer(hold.grant, hold.why), Obstacle.of(refusal)
-    for finished in ending:
-        books.drop(pod, finished)
-    if hold and not hold.keep <= made.grant.cpus:
-        hold.keep = EMPTY
+    container.successor = not (hold is None or hold.from_last_boot)
+    if not container.successor:
+        take_back_guesses(books, pod, [*pod.containers.values(), container])
+    made, shortfall = _offer(books, container, hints, hold, stopped)
+
+    if first_run:
+        inits.finish_inits(books, pod, stopped, spec.name)
+    if not claim.keep <= made.grant.cpus:
+        claim.keep = EMPTY
     accept(books, container, made)
+    pod_level.note_size(pod, claim, spec)
+    if first_run:
+        set_aside_rest(books, container, stopped)
     if made.grant.cpus:
-        cause = Cause.RESTARTED if hold else Cause.CREATED
+        cause = Cause.RESTARTED if container.successor else Cause.CREATED
         books.report(Kind.ALLOCATED, cause, container.ref, "", made.grant.active, made.why)
     if shortfall and len(made.grant.cpus) * 1000 != spec.size.millicpus:
         books.set_waiting(container, shortfall)
 
 
-def _offer_to_successor(books: Books, container: Container, hold: Claim, count: int) -> Offer:
+def _offer(
+    books: Books, container: Container, hints: DeviceHints, hold: Claim | None, stopped: list[Claim]
+) -> tuple[Offer, Obstacle | None]:
+    """Return what the container starts on, and what keeps it from its size if anything does."""
     size = container.spec.size
-    if _is_whole(books, hold):
-        return offer(books, container, size, count, hold.grant)
-    rest = hold.grant.cpus & books.grantable
     try:
-        start = hold.grant.with_cpus(rest if books.shareable - books.taken - rest else EMPTY)
-        return offer(books, container, size, count, start._replace(mems=EMPTY))
-    except Refusal:
-        return offer(books, container, size, count)
-
-
-def _is_whole(books: Books, hold: Claim) -> bool:
-    cpus = hold.grant.cpus
-    return (
-        not hold.broken and cpus <= books.grantable and bool(books.shareable - books.taken - cpus)
-    )
-
-
-def _can_return_to(books: Books, container: Container, hold: Claim) -> bool:
-    may_share = container.pod_options.exclusive is not Exclusive.REQUIRED
-    return _is_whole(books, hold) and (bool(hold.grant.cpus) or may_share)
+        count = wanted_cpus(container, size)
+        use_hints(books, container, hints if count else hints._replace(unknown=""))
+        if hold:
+            return offer_to_successor(books, container, hold, count), None
+        return offer(books, container, size, count, borrowing=stopped), None
+    except Refusal as refusal:
+        if hold and not hints.refusal and (made := offer_despite_refusal(books, container, hold)):
+            return made, Obstacle.of(refusal)
+        raise
 
 
 def start(books: Books, container: Container) -> None:
@@ -135,36 +133,38 @@ def stop(books: Books, container_id: str) -> None:
     container = books.containers.get(container_id)
     if container is None:
         return
-    later = _moved_on_to(books, container)
+    pod, later = container.pod, inits.moved_on_to(books, container)
     _release(books, container)
-    if container.claim and later:
-        books.drop(container.pod, container.claim)
-        for other in later:
-            if other.claim and other.claim.pod_level:
-                other.claim.pod_level = False
-                reconcile_size(books, other, Cause.ROOM, take_held=False)
+    if later and (claim := pod.claims.get(container.spec.name)):
+        inits.finish_inits(books, pod, [claim], later[0].spec.name)
+        _judge_again(books, later)
     catch_up(books)
 
 
-def _moved_on_to(books: Books, container: Container) -> Sequence[Container]:
-    """Return the containers that show this one to have been an init container."""
-    live = list(container.pod.containers.values())
-    unseen = not books.probe.has_seen_running(container)
-    return [
-        other
-        for other in live[live.index(container) + 1 :]
-        if other.claim and other.spec.size.millicpus and not other.successor
-        if other.spec.phase is Phase.CREATED or (unseen and other.claim.pod_level)
-    ]
+def _judge_again(books: Books, containers: list[Container]) -> None:
+    """Reconsider containers that gave way to an init container whose exit we had not seen."""
+    doubted = [each for each in containers if each.claim and each.claim.sizing is not Sizing.OWN]
+    for each in doubted:
+        assert each.claim
+        each.claim.sizing = Sizing.OWN
+    if doubted:
+        pod = doubted[0].pod
+        take_back_guesses(books, pod, pod.containers.values())
+        for each in doubted:
+            if each.claim and not each.claim.pending:
+                reconcile_size(books, each, Cause.ROOM, take_held=False)
 
 
 def _release(books: Books, container: Container) -> None:
+    pod = container.pod
     if claim := container.claim:
         settle(books, container)
-        claim.notice = None
-        books.assign(container.pod, claim, None, claim.grant)
+        claim.notice, claim.resized = None, False
+        books.assign(pod, claim, None, claim.grant)
         if claim.grant.cpus:
             books.report(Kind.RELEASED, Cause.STOPPED, container.ref, "", claim.grant.cpus)
+        if claim.name in pod.inits:
+            inits.end_rerun(books, pod, claim)
     books.remove(container)
 
 

@@ -11,10 +11,17 @@ from nri_plugin.placement.request import Reason
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
+def follow_ancestors(books: Books) -> None:
+    """Follow a cpuset above all pods, as if the CPUs outside it were offline."""
+    if (allowed := books.probe.cpus_above(books.roots)) != books.allowed:
+        books.allowed = allowed
+        change_rules(books, books.rules)
+
+
 def change_rules(books: Books, rules: Rules) -> None:
-    before, online = books.rules.machine.online, rules.machine.online
+    added = rules.machine.online - books.rules.machine.online
     books.set_rules(rules)
-    books.take_from_holds(before - online)
+    books.take_from_holds(books.held - books.usable)
     for pod in books.pods.values():
         books.touch(pod)
     # Those that wait already keep their turn.
@@ -22,22 +29,23 @@ def change_rules(books: Books, rules: Rules) -> None:
     for container in books.containers.values():
         spec, claim = container.spec, container.claim
         read_options(books, container)
+        container.fault = ""
         books.review(container)
-        if claim and not claim.cpus <= online:
+        if claim and not claim.cpus <= books.usable:
             _drop_offline_cpus(books, container, claim)
             causes[container] = Cause.OFFLINE
             continue
         if claim:
             causes.setdefault(container, Cause.ROOM)
-        if spec.cpus and not container.grant.cpus and online - before and container.pod.spec.cgroup:
+        if spec.cpus and not container.grant.cpus and added and container.pod.spec.cgroup:
             books.outdate_spec(container)  # Its cpuset of all CPUs lacks the new ones.
     can_wait = {container for container, cause in causes.items() if cause is Cause.ROOM}
     reconcile_all(books, causes, can_wait)
 
 
 def _drop_offline_cpus(books: Books, container: Container, claim: Claim) -> None:
-    online = books.rules.machine.online
-    obstacle = Obstacle(Reason.NOT_ENOUGH_CPUS, f"CPUs {claim.cpus - online} have gone offline")
+    online = books.usable
+    obstacle = Obstacle(Reason.NOT_ENOUGH_CPUS, f"CPUs {claim.cpus - online} can no longer be used")
     pending = claim.pending and claim.pending._replace(grant=_within(claim.target, online))
     books.assign(container.pod, claim, container, _within(claim.grant, online), pending)
     claim.notice = None

@@ -25,21 +25,25 @@ def keep_after_notice(
     if not (delay and claim and count < len(claim.grant.cpus)):
         return keep
     now, notice, active = books.probe.now(), claim.notice, claim.grant.active
+    shown = books.probe.wall_time() + delay
     standing = notice and len(notice.coming.cpus) == count and keep <= notice.coming.cpus
     if notice and standing and not notice.withdrawn:
-        # The clock may have been set back since.
         notice = notice._replace(asked=now, deadline=min(notice.deadline, now + delay))
+        if books.probe.announced_cpus(container) not in (None, notice.coming.active):
+            # Its file could not be written, so the container has had no notice yet.
+            notice = notice._replace(deadline=now + delay, shown_deadline=shown)
     else:
         coming = offer(books, container, size, count, claim.grant, keep=keep).grant
         # A kubelet that asks less often than we wait would otherwise never get its shrink.
         gap = now - notice.asked if notice and standing else 0
-        notice = Notice(coming, now + delay, now, min(max(SILENCE_S, 2 * gap), _LONGEST_SILENCE_S))
+        patience = min(max(SILENCE_S, 2 * gap), _LONGEST_SILENCE_S)
+        notice = Notice(coming, now + delay, shown, now, patience)
         message = f"{active} will become {coming.active or 'the shared pool'}"
         books.report(Kind.NOTICE_GIVEN, Cause.RESIZED, container.ref, message, active)
-    claim.notice = notice
+    claim.notice = notice._replace(millicpus=size.millicpus)
     books.touch(container.pod)
     if now < notice.deadline:
-        until = datetime.fromtimestamp(notice.deadline, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        until = datetime.fromtimestamp(notice.shown_deadline, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         raise Refusal(
             Reason.NOTICE,
             f"the shrink from {active} to {notice.coming.active or 'the shared pool'} "

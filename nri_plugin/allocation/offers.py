@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from contextlib import suppress
 
-from nri_plugin.allocation.books import Books, adjusted, booked
+from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Kind
+from nri_plugin.allocation.question import Offer, Question
 from nri_plugin.allocation.state import (
     NO_GRANT,
     Claim,
@@ -20,19 +19,8 @@ from nri_plugin.allocation.state import (
     StandingRefusal,
 )
 from nri_plugin.allocation.workload import DeviceHints, Size
-from nri_plugin.placement.policy import Policy, Scope
-from nri_plugin.placement.request import Owned, Placement, Reason, Refusal, Request, Room
-from nri_plugin.placement.resources import Booking, Resources
-from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
-
-
-class Offer(NamedTuple):
-    """A grant that is not yet in the books, and what comes with it for the pod."""
-
-    grant: Grant
-    why: tuple[str, ...] = ()
-    within: NodeSet = EMPTY
-    pod_hugepages: Booking | None = None
+from nri_plugin.placement.request import Owned, Reason, Refusal
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 def offer(
@@ -43,96 +31,45 @@ def offer(
     start: Grant = NO_GRANT,
     *,
     keep: CpuSet = EMPTY,
-    ending: Sequence[Claim] = (),
+    borrowing: Sequence[Claim] = (),
+    among: CpuSet | None = None,
     take_held: bool = True,
+    has_memory: bool = False,
 ) -> Offer:
     """Find `count` CPUs, growing or shrinking from `start`, or raise a Refusal.
 
-    The holds in `ending` count as free. The books do not change until `accept`.
+    The holds in `borrowing` count as free. A container that `has_memory` is not refused for lack
+    of it; nor is one that runs and asks for no more. The books do not change until `accept`.
     """
-    policy = container.policy
-    if not (count or policy.static_memory):
-        return Offer(NO_GRANT)
-    own = [container.claim, *ending] if container.claim else ending
-    question = _Question(books, container, size, count, start, own)
-    if start.cpus and count:
-        shrinks = count < len(start.cpus)
-        pinned = books.probe.pinned_masks(container.spec) if shrinks else ()
-        question.owned = Owned(start.order, keep, pinned)
     running = container.spec.id in books.containers
+    if not (count or container.policy.static_memory):
+        return Offer(Grant(mems=start.mems) if running and start.mems else NO_GRANT)
+    own = [container.claim, *borrowing] if container.claim else borrowing
+    owned = Owned(start.order, keep) if start.cpus and count else None
+    question = Question(books, container, size, count, start, own, owned, take_held, among)
+    has_memory = has_memory or (running and size.memory <= container.spec.size.memory)
+    made = _answer(question, has_memory=has_memory)
+    # The search for pinned threads is slow, so it waits until it is sure to matter.
+    if owned and running and len(keep) < count < len(start.cpus):
+        owned.pinned = books.probe.pinned_masks(container.spec)
+        if not all(start.active <= mask for mask in owned.pinned):
+            made = _answer(question, has_memory=has_memory)
+    return made
+
+
+def _answer(question: Question, *, has_memory: bool) -> Offer:
+    # A pod's huge pages follow its first exclusive container, which is likeliest to use them.
+    hidden, booked = question.shares_pod_pages, question.container.pod.hugepages
+    for_pod = hidden and (not booked or question.is_first(to_be_pinned=bool(question.count)))
     try:
-        placement = question.ask(policy, take_held=take_held)
+        return question.with_memory(for_pod=for_pod)
     except Refusal as refusal:
-        needs_more = not running or size.memory > container.spec.size.memory
-        if needs_more or refusal.reason is not Reason.NOT_ENOUGH_MEMORY:
-            raise
-        # It has that memory already, whatever the books say there is room for.
-        question.request.hugepages, question.pages_for_pod = {}, False
-        placement = question.ask(replace(policy, static_memory=False), take_held=take_held)
-        placement.mems, placement.booking = start.mems, start.booking
-
-    cpus, idle, booking, pages = placement.cpus, placement.idle, placement.booking, None
-    if running:
-        # The options may have changed under it, and a thread that runs must keep running.
-        idle = start.idle if cpus == start.cpus else idle - start.active
-    if question.pages_for_pod:
-        booking, pages = _split_hugepages(booking)
-    order = start.with_cpus(cpus).order if start.cpus else (cpus,)
-    grant = Grant(cpus, order if count else (), idle, placement.mems, booking)
-    return Offer(grant, placement.why, question.request.within, pages)
-
-
-class _Question:
-    """One container's request and the room for it, in placement's terms."""
-
-    def __init__(
-        self,
-        books: Books,
-        container: Container,
-        size: Size,
-        count: int,
-        start: Grant,
-        own: Sequence[Claim],
-    ) -> None:
-        pod, spec = container.pod, container.spec
-        self._books, self._pod, self._size, self._own = books, pod, size, own
-        # Until something of the pod is placed, its nodes and huge pages are still open.
-        self._first = not start.cpus and all(
-            claim in own or claim.grant == NO_GRANT for claim in pod.claims.values()
-        )
-        self.request = Request(count, size.memory, spec.hugepages, container.localities, start.mems)
-        self.request.booked = start.booking
-        hidden = bool(pod.spec.hugepages) and not spec.hugepages
-        self.pages_for_pod = hidden and (self._first or not pod.hugepages)
-        """Whether it asks for the whole pod's huge pages, since the runtime hides its share."""
-        if self.pages_for_pod:
-            self.request.hugepages = pod.spec.hugepages
-        elif pod.hugepages:
-            self.request.mems |= NodeSet.of(pod.hugepages)
-        self._room = _room(books, own, start, pod.hugepages if self.pages_for_pod else {})
-        self.owned: Owned | None = None
-
-    def ask(self, policy: Policy, *, take_held: bool) -> Placement:
-        """Place it outside other containers' holds, or failing that, and if it may, in them."""
-        room = self._room
-        held = self._books.held
-        if held and (held := held - CpuSet.union(claim.grant.cpus for claim in self._own)):
-            try:
-                return self._place(replace(room, available=room.available - held), policy)
-            except Refusal:
-                if not take_held:
-                    raise
-        return self._place(room, policy)
-
-    def _place(self, room: Room, policy: Policy) -> Placement:
-        placer, request, pod = self._books.placer, self.request, self._pod
-        if policy.scope is Scope.POD and self._first:
-            request.within = placer.pod_nodes(_pod_request(pod, request, self._size), room, policy)
-        elif policy.scope is Scope.POD:
-            request.within = pod.within
-        if self.owned:
-            return placer.resize(request, room, policy, self.owned)
-        return placer.place(request, room, policy)
+        if hidden and not (for_pod or question.running):
+            with suppress(Refusal):  # The pages may be its own, and not its neighbour's.
+                return question.with_memory(for_pod=True)
+        if has_memory and refusal.reason is Reason.NOT_ENOUGH_MEMORY:
+            return question.without_memory()
+        raise
 
 
 def accept(books: Books, container: Container, made: Offer, pending: Pending | None = None) -> None:
@@ -176,45 +113,3 @@ def note_refusal(
     kind = Kind.RESIZE_REFUSED if resize else Kind.REFUSED
     message = str(refusal).removeprefix(f"{refusal.reason}: ")
     books.report(kind, refusal.reason, ref, message, repeats=repeats)
-
-
-def _room(books: Books, own: Sequence[Claim], start: Grant, own_hugepages: Booking) -> Room:
-    rules = books.rules
-    others = books.taken | start.cpus
-    room = Room(
-        books.grantable - others,
-        rules.reserved,
-        rules.isolated,
-        books.shareable - others,
-        rules.capacity,
-        books.used,
-        resized=books.resized,
-    )
-    if books.used or books.memory_groups:
-        grants = [booked(claim) for claim in own]
-        for booking in (own_hugepages, *(grant.booking for grant in grants)):
-            room.used = adjusted(room.used, booking, -1)
-        groups = books.memory_groups - Counter(grant.mems for grant in grants)
-        room.groups = {
-            node: NodeSet.union(mems for mems in groups if node in mems)
-            for node in NodeSet.union(groups)
-        }
-    return room
-
-
-def _pod_request(pod: Pod, request: Request, size: Size) -> Request:
-    """Return the request of the whole pod. Any container that could be exclusive counts as such."""
-    total = pod.spec.total
-    cpus = request.cpus + max(0, total.millicpus - size.millicpus) // 1000
-    hugepages = pod.spec.hugepages or request.hugepages
-    return Request(cpus, max(total.memory, request.memory), hugepages, request.localities)
-
-
-def _split_hugepages(booking: Booking) -> tuple[Booking, Booking]:
-    memory = {node: Resources(memory=has.memory) for node, has in booking.items() if has.memory}
-    pages = {
-        node: Resources(scalars=has.scalars)
-        for node, has in booking.items()
-        if any(has.scalars.values())
-    }
-    return memory, pages

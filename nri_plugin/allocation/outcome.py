@@ -30,13 +30,19 @@ class Outcome:
 
 def conclude(books: Books, *, with_updates: bool) -> Outcome:
     """End the open step, and return its outcome."""
-    updates = take_updates(books) if with_updates else ()
-    for container in books.changes.containers:
-        report_conditions(books, container)
-    changes = books.end_step()
-    records = {
-        uid: PodRecord.of(pod) if (pod := books.pods.get(uid)) and pod.claims else None
-        for uid in changes.pods
-    }
+    try:
+        for container in books.changes.containers:
+            report_conditions(books, container)
+        updates = take_updates(books) if with_updates else ()
+    finally:
+        changes = books.end_step()
+    records = {uid: _record(books, uid) for uid in changes.pods}
     ended, overwrites = tuple(changes.ended), tuple(changes.overwrites)
     return Outcome(records, books.roots, ended, overwrites, updates, tuple(changes.events))
+
+
+def _record(books: Books, uid: str) -> PodRecord | None:
+    if expected := books.expected.get(uid):
+        return PodRecord.of(expected, expected=True)
+    pod = books.pods.get(uid)
+    return PodRecord.of(pod) if pod and (pod.claims or pod.inits) else None

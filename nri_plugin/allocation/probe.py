@@ -14,7 +14,11 @@ from nri_plugin.topology.cpuset import CpuSet
 class Probe(Protocol):
     """Reads what the runtime does not tell. It is the only way in which `allocation` does I/O."""
 
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """Return seconds on a clock that is never set, and that a restart does not reset."""
+
+    def wall_time(self) -> float:
+        """Return seconds since the epoch. Nothing is decided by it."""
 
     def exists(self, cgroup: str) -> bool: ...
 
@@ -33,8 +37,23 @@ class Probe(Protocol):
     def cpuset_of(self, container: ContainerSpec) -> CpuSet | None:
         """Return the cpuset on the container's cgroup, or None if it cannot be read."""
 
-    def quota_of(self, container: ContainerSpec) -> int:
-        """Return the CPU quota on the container's cgroup, or 0."""
+    def quota_of(self, owner: ContainerSpec | PodSpec) -> int:
+        """Return the CPU quota on a container's or a pod's cgroup, or 0."""
+
+    def memory_of(self, container: ContainerSpec) -> int:
+        """Return the memory limit on the container's cgroup, or 0."""
+
+    def pod_total(self, pod: PodSpec) -> range:
+        """Return the totals, in millicpus, that fit the pod's cgroup; none if it does not tell."""
+
+    def cpus_above(self, roots: Iterable[str]) -> CpuSet | None:
+        """Return what the cgroups above `roots` confine pods to, or None if they do not."""
+
+    def free_hugepages(self, node: int) -> Mapping[str, int]:
+        """Return the bytes of huge pages that a NUMA node has free, by resource name."""
+
+    def announced_cpus(self, container: Container) -> CpuSet | None:
+        """Return what the container's `coming` file says, or None if it has none."""
 
     def hugepages_of(self, pod: PodSpec, page_sizes: Iterable[int]) -> Mapping[str, int]:
         """Return the pod's huge-page limits, by resource name."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from traceback import walk_tb
 
 from nri_plugin.allocation.annotations import read_running_options
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.eligibility import wanted_cpus
+from nri_plugin.allocation.eligibility import most_cpus, wanted_cpus, why_shared
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.notice import keep_after_notice
 from nri_plugin.allocation.offers import accept, offer
-from nri_plugin.allocation.state import Container, Grant, Obstacle
-from nri_plugin.placement.request import Refusal
+from nri_plugin.allocation.pod_level import keep_quota, mark_inheritors
+from nri_plugin.allocation.state import NO_GRANT, Container, Grant, Obstacle, Pod
+from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
@@ -46,13 +48,15 @@ def guarded(container: Container) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        container.fault = repr(error)
+        *_, (frame, line) = walk_tb(error.__traceback__)
+        container.fault = f"{error!r} in {frame.f_code.co_name}, line {line}"
 
 
 def catch_up(books: Books) -> None:
     """Give the waiting containers whatever room there now is, but no held CPUs."""
     for container in list(books.waiting):
-        missing = container.spec.size.whole_cpus - len(container.grant.cpus)
+        size = container.spec.size
+        missing = 0 if why_shared(container, size) else size.whole_cpus - len(container.grant.cpus)
         if missing <= len(books.free - books.held) and not _is_resizing(books, container):
             reconcile_size(books, container, Cause.ROOM, take_held=False)
 
@@ -60,13 +64,42 @@ def catch_up(books: Books) -> None:
 def reconcile_size(
     books: Books, container: Container, cause: Cause, *, take_held: bool = True
 ) -> None:
-    """Bring the container to its size now, or else let it wait."""
+    """Bring the container to its size now. If it has to wait, it does so on no more than that."""
     try:
-        _bring_to_size(books, container, cause, take_held=take_held)
+        count = wanted_cpus(container, container.spec.size)
+        _change_to(books, container, count, cause, take_held=take_held)
     except Refusal as refusal:
         books.set_waiting(container, Obstacle.of(refusal))
+        if refusal.reason is not Reason.NOTICE:
+            _give_up_excess(books, container, cause)
     else:
         books.set_waiting(container, None)
+
+
+def take_back_guesses(books: Books, pod: Pod, containers: Iterable[Container]) -> None:
+    """Return to the pool those of a pod's containers that turn out to have inherited their size."""
+    for container in mark_inheritors(books, pod, containers):
+        if container.spec.id not in books.containers:
+            continue  # It is only now being created.
+        books.touch(pod)
+        if container.claim and container.claim.pending:
+            books.set_waiting(container, Obstacle(Reason.NOT_EXCLUSIVE, "its size is inherited"))
+        else:
+            reconcile_size(books, container, Cause.POD_LEVEL)
+        keep_quota(books, pod)
+
+
+def _give_up_excess(books: Books, container: Container, cause: Cause) -> None:
+    most = most_cpus(container, books.rules.machine.threads_per_core)
+    if len(container.grant.cpus) * 1000 <= container.spec.size.millicpus and most:
+        return
+    for count in (most, 0):
+        try:
+            _change_to(books, container, count, cause, take_held=False)
+        except Refusal as refusal:
+            if refusal.reason is not Reason.NOTICE:
+                continue
+        return
 
 
 def _is_resizing(books: Books, container: Container) -> bool:
@@ -74,21 +107,24 @@ def _is_resizing(books: Books, container: Container) -> bool:
     claim = container.claim
     assert claim
     notice = claim.live_notice if container in books.waiting else None
-    return bool(claim.pending) or (
-        notice is not None and len(notice.coming.cpus) != container.spec.size.whole_cpus
-    )
+    asked = notice.millicpus if notice else None
+    return bool(claim.pending) or asked not in (None, container.spec.size.millicpus)
 
 
-def _bring_to_size(books: Books, container: Container, cause: Cause, *, take_held: bool) -> None:
+def _change_to(
+    books: Books, container: Container, count: int, cause: Cause, *, take_held: bool
+) -> None:
     claim, size = container.claim, container.spec.size
     assert claim
-    before, count = claim.grant, wanted_cpus(container, size)
+    before = claim.grant
     if count == len(before.cpus):
         return
     # It is too late to refuse a shrink below the must-keep set.
     keep = claim.keep if len(claim.keep) <= count else EMPTY
     keep = keep_after_notice(books, container, size, count, keep)
     start = _without_broken_cores(books, container)
+    if not (start.cpus or container.spec.mems):
+        start = NO_GRANT  # Its memory is only booked, so it can come to wherever the CPUs are.
     made = offer(books, container, size, count, start, keep=keep & start.cpus, take_held=take_held)
     claim.notice = None
     accept(books, container, made)
@@ -111,7 +147,10 @@ def _without_broken_cores(books: Books, container: Container) -> Grant:
 
 
 def _book_memory(books: Books, container: Container) -> None:
-    """Enter in the books the memory of a container that started without a booking."""
+    """Enter in the books the memory of a container that started without a booking.
+
+    It is not bound to those nodes, since the kernel would move its pages under it.
+    """
     claim, spec = container.claim, container.spec
     assert claim
     counts = books.rules.policy.static_memory or spec.hugepages or container.pod.spec.hugepages
@@ -119,4 +158,5 @@ def _book_memory(books: Books, container: Container) -> None:
         with suppress(Refusal):  # It is running, whether or not it fits.
             start = claim.grant._replace(mems=claim.grant.mems or spec.mems)
             made = offer(books, container, spec.size, len(start.cpus), start)
-            accept(books, container, made._replace(why=claim.why))
+            grant = made.grant._replace(mems=start.mems)
+            accept(books, container, made._replace(grant=grant, why=claim.why))

@@ -8,14 +8,23 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
+import msgspec
 from msgspec import Struct
 
-from nri_plugin.allocation.state import NO_GRANT, Claim, Grant, Notice, Pod
+from nri_plugin.allocation.state import NO_GRANT, Claim, Grant, Notice, Pod, Sizing, WholeHold
 from nri_plugin.placement.request import Locality
 from nri_plugin.placement.resources import Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 VERSION = 1
+
+encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def decode_cpus(_type: type, text: object) -> CpuSet:
+    """Decode the one type in a record that msgspec does not know."""
+    return CpuSet.parse(str(text))
+
 
 StoredBooking = dict[int, tuple[int, dict[str, int]]]
 """By NUMA node: bytes of memory, and of each size of huge page."""
@@ -40,13 +49,19 @@ class GrantRecord(Struct, omit_defaults=True):
 class NoticeRecord(Struct):
     coming: GrantRecord
     deadline: float
+    """On the wall clock."""
     patience: float
+    steady_deadline: float | None = None
+    """Version 0.1.0 wrote none."""
 
-    def restore(self, now: float) -> Notice:
-        return Notice(self.coming.restore(), self.deadline, now, self.patience)
+    def restore(self, now: float, wall_time: float) -> Notice:
+        steady = self.steady_deadline or now + self.deadline - wall_time
+        return Notice(self.coming.restore(), steady, self.deadline, now, self.patience)
 
 
 class ClaimRecord(Struct, omit_defaults=True):
+    """A claim, with what a recovery needs to know of its container."""
+
     grant: GrantRecord
     container: str = ""
     """The id of its container, unless it is a hold."""
@@ -64,6 +79,13 @@ class ClaimRecord(Struct, omit_defaults=True):
     confined: bool = False
     """We maintained the cpuset on its cgroup."""
     pod_level: bool = False
+    """Its size is not its own."""
+    inherited: bool = False
+    """With `pod_level`, it tells `Sizing.INHERITED` from `Sizing.YIELDED`."""
+    millicpus: int | None = None
+    """Version 0.1.0 wrote none."""
+    whole: tuple[GrantRecord, CpuSet] | None = None
+    from_last_boot: bool = False
     broken: bool = False
     resized: bool = False
 
@@ -73,7 +95,11 @@ class ClaimRecord(Struct, omit_defaults=True):
             GrantRecord.of(claim.grant),
             keep=claim.keep,
             why=claim.why,
-            pod_level=claim.pod_level,
+            pod_level=claim.sizing is not Sizing.OWN,
+            inherited=claim.sizing is Sizing.INHERITED,
+            millicpus=claim.millicpus,
+            whole=claim.whole and (GrantRecord.of(claim.whole.grant), claim.whole.keep),
+            from_last_boot=claim.from_last_boot,
             broken=claim.broken,
             resized=claim.resized,
         )
@@ -88,16 +114,22 @@ class ClaimRecord(Struct, omit_defaults=True):
             record.pending_millicpus = pending.size.millicpus
         if notice := claim.live_notice:
             coming = GrantRecord.of(notice.coming)
-            record.notice = NoticeRecord(coming, notice.deadline, notice.patience)
+            record.notice = NoticeRecord(
+                coming, notice.shown_deadline, notice.patience, notice.deadline
+            )
         return record
 
     def restore(self, name: str) -> Claim:
         """Return the claim, still without its container and its grant."""
+        sizing = Sizing.INHERITED if self.inherited else Sizing.YIELDED
         return Claim(
             name,
             keep=self.keep,
             why=self.why,
-            pod_level=self.pod_level,
+            millicpus=self.millicpus or 0,
+            sizing=sizing if self.pod_level else Sizing.OWN,
+            whole=self.whole and WholeHold(self.whole[0].restore(), self.whole[1]),
+            from_last_boot=self.from_last_boot,
             broken=self.broken,
             resized=self.resized,
         )
@@ -120,16 +152,23 @@ class PodRecord(Struct, omit_defaults=True):
     hugepages: StoredBooking | None = None
     period: int = 0
     """The period of `quota`. Version 0.1.0 did not store it."""
+    millicpus: int = 0
+    inits: dict[str, str] = {}
+    holds_until: float = 0.0
+    firm: bool = True
+    expected: bool = False
+    """It ran before a reboot, and has not come back yet."""
 
     @classmethod
-    def of(cls, pod: Pod) -> PodRecord:
+    def of(cls, pod: Pod, *, expected: bool = False) -> PodRecord:
         claims = {name: ClaimRecord.of(claim) for name, claim in pod.claims.items()}
         spec = pod.spec
         record = cls(spec.namespace, spec.name, spec.sandbox, spec.cgroup, claims)
         record.within, record.hugepages = pod.within, _stored(pod.hugepages)
+        record.millicpus, record.inits, record.expected = pod.millicpus, dict(pod.inits), expected
+        record.holds_until, record.firm = pod.holds_until, pod.firm
         if spec.total.quota:
-            running = sum(each.spec.size.millicpus for each in pod.containers.values())
-            record.quota, record.period = spec.quota_for(running), spec.total.period
+            record.quota, record.period = spec.quota_for(pod.millicpus), spec.total.period
         return record
 
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from nri_plugin.allocation import inits, pod_level
 from nri_plugin.allocation.annotations import PodOptions
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.eligibility import inherits_pod_total
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.evidence import Evidence, Rank, weigh_evidence
-from nri_plugin.allocation.lifecycle import finished_inits, retire_predecessors
+from nri_plugin.allocation.evidence import Evidence, Rank, present_size, weigh_evidence
+from nri_plugin.allocation.last_boot import expect, welcome_back
+from nri_plugin.allocation.lifecycle import make_way
 from nri_plugin.allocation.reconcile import guarded, read_options, reconcile_all
 from nri_plugin.allocation.records import ClaimRecord, PodRecord, restore_booking
 from nri_plugin.allocation.settings import cpuset_for
@@ -53,11 +54,15 @@ def synchronize(
     newest = {(by_id[spec.sandbox].uid, spec.name): spec for spec in live}
 
     for uid, record in records.items():
-        if (pod := books.pods.get(uid)) and pod.spec.qos is Qos.GUARANTEED:
+        if not record.expected and (pod := books.pods.get(uid)) and pod.spec.qos is Qos.GUARANTEED:
             _restore_holds(books, pod, record)
+    for uid, record in records.items():
+        if record.expected:
+            expect(books, uid, record)
     arrivals = {}
     for (uid, name), spec in newest.items():
         stored = records[uid].claims.get(name) if uid in records else None
+        welcome_back(books, books.pods[uid])
         container = _enter(books, books.pods[uid], spec)
         container.localities = hints.get(spec.id, NO_HINTS).localities
         arrivals[container] = stored if stored and stored.container == spec.id else None
@@ -82,7 +87,7 @@ def carry_over(books: Books, previous: Books, stored: Iterable[str]) -> None:
 def adopt(books: Books, pod_spec: PodSpec, spec: ContainerSpec) -> Container:
     """Take on one container of which we hear for the first time after its creation."""
     pod = books.pod_for(pod_spec)
-    retire_predecessors(books, pod, spec)
+    make_way(books, pod, spec)
     container = _enter(books, pod, spec)
     _take_on(books, {container: None}, Cause.MISSED)
     books.probe.record_cgroups(pod)
@@ -91,7 +96,10 @@ def adopt(books: Books, pod_spec: PodSpec, spec: ContainerSpec) -> Container:
 
 def _restore_holds(books: Books, pod: Pod, record: PodRecord) -> None:
     """Enter every stored claim as a hold, until its container turns out to be there."""
-    pod.within = record.within
+    pod.within, pod.inits = record.within, dict(record.inits)
+    pod.holds_until, pod.firm = record.holds_until, record.firm
+    if record.sandbox == pod.spec.sandbox:
+        pod.millicpus = record.millicpus or pod.millicpus
     books.book_hugepages(pod, restore_booking(record.hugepages))
     for name, stored in record.claims.items():
         books.assign(pod, stored.restore(name), None, stored.grant.restore())
@@ -106,15 +114,20 @@ def _enter(books: Books, pod: Pod, spec: ContainerSpec) -> Container:
 
 def _take_on(books: Books, arrivals: _Arrivals, cause: Cause) -> None:
     guaranteed = {c: stored for c, stored in arrivals.items() if c.pod.spec.qos is Qos.GUARANTEED}
-    new = [container for container in guaranteed if container.spec.name not in container.pod.claims]
-    for container in new:
-        for finished in finished_inits(container.pod, container.spec):
-            if finished.name not in container.pod.containers:
-                books.drop(container.pod, finished)
+    by_pod: dict[Pod, list[Container]] = {}
+    for container in guaranteed:
+        by_pod.setdefault(container.pod, []).append(container)
+    for pod, containers in by_pod.items():
+        if newest := [each.spec for each in containers if inits.is_first_run(pod, each.spec)]:
+            stopped = [
+                each for each in inits.stopped_claims(pod) if each.name not in pod.containers
+            ]
+            inits.finish_inits(books, pod, stopped, newest[0].name)
 
     causes = _reinstate_all(books, guaranteed, cause)
-    _share_pod_totals(new)
-    found_on = {container: container.grant for container in causes}
+    for pod, containers in by_pod.items():
+        causes |= {each: causes.get(each, cause) for each in _judge_sizes(books, pod, containers)}
+    found_on = {container: container.grant for container in guaranteed}
     can_wait = {c for c, stored in guaranteed.items() if stored and causes[c] is cause}
     reconcile_all(books, causes, can_wait)
 
@@ -131,16 +144,19 @@ def _take_on(books: Books, arrivals: _Arrivals, cause: Cause) -> None:
             books.outdate_spec(container)
 
 
-def _share_pod_totals(new: Iterable[Container]) -> None:
-    """Of containers that all show their pod's total, leave only one to be pinned."""
-    spoken_for = set()
-    for container in new:
-        pod, claim = container.pod, container.claim
-        if claim and not claim.grant.cpus and container.spec.size.whole_cpus:
-            shows_total = container.spec.size.millicpus == pod.spec.total.millicpus
-            claim.pod_level = inherits_pod_total(container) or (shows_total and pod in spoken_for)
-            if shows_total and container.pod_options.exclusive != "false":
-                spoken_for.add(pod)
+def _judge_sizes(books: Books, pod: Pod, arrivals: list[Container]) -> list[Container]:
+    """Bring the pod's total up to date, and return the containers found to inherit their size."""
+    for container in arrivals:
+        assert container.claim
+        pod_level.note_size(pod, container.claim, container.spec)
+    live = pod.containers.values()
+    # With no record and no cgroup to tell the total, CPUs that were granted are not judged again.
+    if not pod_level.measure_total(books, pod, [each.spec.size.millicpus for each in live]):
+        pinned = sum(each.spec.size.millicpus for each in live if each.grant.cpus)
+        pod.millicpus = max(pod.millicpus, pinned)
+    found = pod_level.mark_inheritors(books, pod, live)
+    pod_level.keep_quota(books, pod)
+    return found
 
 
 def _reinstate_all(books: Books, arrivals: _Arrivals, cause: Cause) -> dict[Container, Cause]:
@@ -151,6 +167,7 @@ def _reinstate_all(books: Books, arrivals: _Arrivals, cause: Cause) -> dict[Cont
         container.claim = container.pod.claims.get(name) or Claim(name)
         found[container] = Evidence(NO_GRANT, Rank.NONE)
         with guarded(container):
+            container.spec.size = present_size(books, container, stored)
             found[container] = weigh_evidence(books, container, stored)
     causes = {}
     for container in sorted(found, key=lambda each: (found[each].rank, found[each].doubts)):
@@ -165,7 +182,7 @@ def _reinstate(
     books: Books, container: Container, grant: Grant, stored: ClaimRecord | None
 ) -> Cause | None:
     """Give the container as much of `grant` as is still there. Return why not all, if not."""
-    claim, online = container.claim, books.rules.machine.online
+    claim, online = container.claim, books.usable
     assert claim
     cpus = (grant.cpus & online) - books.taken
     # A cpuset of all that is left is a shared pool, unless someone lifted the quota to go with it.
@@ -181,9 +198,14 @@ def _reinstate(
             container.override_spec()
         container.localities = container.localities or stored.localities
         if stored.notice and cpus == claim.grant.cpus:
-            claim.notice = stored.notice.restore(books.probe.now())
+            claim.notice = stored.notice.restore(books.probe.now(), books.probe.wall_time())
         if books.rules.policy.static_memory and stored.memory != size.memory:
             kept = kept._replace(booking={})
+        if kept.mems != container.spec.mems and container.spec.cpus in (
+            kept.active,
+            stored.spec_cpus,
+        ):
+            kept = kept._replace(mems=container.spec.mems)  # It was booked, but never bound.
     books.assign(container.pod, claim, container, kept)
     if cpus == grant.cpus:
         return None

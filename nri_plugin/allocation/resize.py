@@ -5,13 +5,16 @@ from __future__ import annotations
 from itertools import islice
 
 from nri_plugin.allocation.books import Books, Overwrite
-from nri_plugin.allocation.eligibility import wanted_cpus
+from nri_plugin.allocation.eligibility import wanted_cpus, why_shared
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
-from nri_plugin.allocation.offers import Offer, accept, note_refusal, offer, use_hints
-from nri_plugin.allocation.reconcile import catch_up, reconcile_size
+from nri_plugin.allocation.offers import accept, note_refusal, offer, use_hints
+from nri_plugin.allocation.pod_level import measure_total, note_size
+from nri_plugin.allocation.pod_scope import release_rest
+from nri_plugin.allocation.question import Offer
+from nri_plugin.allocation.reconcile import catch_up, reconcile_size, take_back_guesses
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
-from nri_plugin.allocation.state import Claim, Container, Pending, SpecState
+from nri_plugin.allocation.state import Claim, Container, Pending, Sizing, SpecState
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, ResizeRequest, Size
 from nri_plugin.placement import refusals
 from nri_plugin.placement.request import Refusal
@@ -31,7 +34,12 @@ def request(
         return Setting(books.rules.machine.online if spec.cpus else EMPTY)
     # kubelet puts the pod's quota back whenever it tries a resize.
     books.note_overwrite(pod, Overwrite(pod.spec.cgroup, only_quota=True))
-    size = asked.applied_to(spec.size)
+    pod.restores_quota = False
+    release_rest(books, pod)
+    size = _size_asked(books, container, asked)
+    if asked.bare and size.millicpus and not spec.bare:
+        spec.bare = True  # Whatever comes of the resize, this shows that its size is inherited.
+        take_back_guesses(books, pod, pod.containers.values())
     try:
         use_hints(books, container, hints)
         made = _offer(books, container, claim, size)
@@ -45,14 +53,35 @@ def request(
         quota, size = UNLIMITED, size._replace(quota=0)
     needs_cpuset = grant.cpus or spec.cpus or claim.grant.cpus
     named = cpuset_for(books, container, grant) if needs_cpuset else EMPTY
-    accept(books, container, made, Pending(grant, size, named, books.probe.now(), made.why))
+    pending = Pending(grant, size, named, books.probe.now(), made.why, asked.bare)
+    accept(books, container, made, pending)
     return Setting(named, grant.mems, quota)
+
+
+def _size_asked(books: Books, container: Container, asked: ResizeRequest) -> Size:
+    """Return the size after the resize, also where it has no shares to tell it."""
+    pod, before, size = container.pod, container.spec.size, asked.applied_to(container.spec.size)
+    if not asked.bare:
+        return size
+    if not before.millicpus:
+        return size._replace(millicpus=0)  # Its request is too small for shares, and stays so.
+    if size.millicpus:
+        return size
+    # kubelet sends no CPU limits. A change of memory comes by itself, and a growth is in the
+    # pod's cgroup by now. A shrink gets there later, and is left to the self-check.
+    if size.memory != before.memory:
+        return size._replace(millicpus=before.millicpus)
+    showed_total = before.millicpus == pod.millicpus or container.spec.bare
+    if showed_total and measure_total(books, pod):
+        return size._replace(millicpus=pod.millicpus)
+    return size
 
 
 def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offer:
     owned, before = len(claim.grant.cpus), container.spec.size
-    count = owned if size.millicpus == before.millicpus else wanted_cpus(container, size)
-    if size.whole_cpus >= owned:
+    same = (size.millicpus, size.bursts) == (before.millicpus, before.bursts)
+    count = owned if same else wanted_cpus(container, size)
+    if size.whole_cpus >= owned and not size.bursts:
         withdraw_notice(books, container)
     if count < len(claim.keep):
         # Here, to spare each of kubelet's retries a scan of the container's threads.
@@ -73,9 +102,12 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
     else:
         # We had given up on this resize, or never heard of it.
         size = reported.size.holding(container.grant.cpus)
-        resized = size.millicpus != spec.size.millicpus
-        spec.size, spec.cpus = size, reported.cpus
+        if reported.bare and not (size.millicpus and spec.size.millicpus):
+            size = size._replace(millicpus=spec.size.millicpus)
+        resized = (size.millicpus, size.bursts) != (spec.size.millicpus, spec.size.bursts)
+        spec.size, spec.cpus, spec.bare = size, reported.cpus, reported.bare
         if claim and resized:
+            _follow_in_pod(books, container, claim)
             reconcile_size(books, container, Cause.MISSED)
         if claim and claim.grant.cpus and spec.cpus != claim.grant.active:
             books.outdate_spec(container)
@@ -83,12 +115,14 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
 
 
 def _complete(books: Books, container: Container, claim: Claim, pending: Pending) -> None:
-    spec, before, (grant, size, named, _, why) = container.spec, claim.grant, pending
+    spec, before, (grant, size, named, _, why, bare) = container.spec, claim.grant, pending
     books.assign(container.pod, claim, container, grant)
-    if size.millicpus != spec.size.millicpus and len(grant.cpus) in (size.whole_cpus, 0):
+    earned = 0 if why_shared(container, size) else size.whole_cpus
+    if size.millicpus != spec.size.millicpus and len(grant.cpus) == earned:
         books.set_waiting(container, None)
     spec.size, spec.cpus, spec.mems = size, named, grant.mems or spec.mems
-    claim.why = why
+    spec.bare, claim.why = bare and bool(size.millicpus), why
+    _follow_in_pod(books, container, claim)
     books.review(container)
     if container in books.outdated and (not grant.cpus or named == grant.active):
         books.set_spec_state(container, SpecState.OVERRIDDEN)
@@ -97,6 +131,17 @@ def _complete(books: Books, container: Container, claim: Claim, pending: Pending
         kind = Kind.GROWN if len(grant.cpus) > len(before.cpus) else Kind.SHRUNK
         message = f"was on {before.active or 'the shared pool'}"
         books.report(kind, Cause.RESIZED, container.ref, message, grant.active, why)
+
+
+def _follow_in_pod(books: Books, container: Container, claim: Claim) -> None:
+    """Draw from a container's new size what it says about its pod."""
+    pod, spec = container.pod, container.spec
+    got_own_size = claim.sizing is not Sizing.OWN and not spec.bare
+    if got_own_size and spec.size.millicpus != claim.millicpus:
+        claim.sizing, claim.millicpus = Sizing.OWN, spec.size.millicpus
+        take_back_guesses(books, pod, pod.containers.values())
+        reconcile_size(books, container, Cause.POD_LEVEL)
+    note_size(pod, claim, spec)
 
 
 def settle(books: Books, container: Container, reported: Size | None = None) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.cgroup_paths import qos_cgroups
+from nri_plugin.allocation.pod_level import needs_quota
 from nri_plugin.allocation.state import Container, Grant, Pod, SpecState
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Phase
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
@@ -55,24 +56,22 @@ def pod_settings(books: Books, pod: Pod) -> dict[str, Setting]:
             quota = UNLIMITED
         if container.spec.cgroup and (setting := _ours_to_set(books, container)):
             own[container.spec.cgroup] = setting
-    total = pod.spec.total
-    if total.quota and any(claim.pod_level for claim in pod.claims.values()):
-        quota = _pod_level_quota(pod)
-    return {pod.spec.cgroup: Setting(cpus, EMPTY, quota, total.period), **own}
-
-
-def _pod_level_quota(pod: Pod) -> int:
-    """Return the pod's quota from its containers, which unlike its sandbox follow resizes."""
-    sizes = [container.spec.size for container in pod.containers.values()]
-    sizes += [claim.pending.size for claim in pod.claims.values() if claim.pending]
-    return pod.spec.quota_for(max((size.millicpus for size in sizes), default=0))
+    if pod.restores_quota or quota:
+        # kubelet's own quota is the present one, so we write one only where we have lifted it.
+        restored = pod.spec.quota_for(pod.millicpus) if pod.restores_quota else 0
+        quota = restored if needs_quota(pod) or not quota else quota
+    return {pod.spec.cgroup: Setting(cpus, EMPTY, quota, pod.spec.total.period), **own}
 
 
 def container_setting(books: Books, container: Container) -> Setting:
     """Return what the container's cgroup should say, whoever writes it."""
-    spec, grant = container.spec, container.grant
-    cpus, quota = cpuset_for(books, container, grant), UNLIMITED if grant.cpus else 0
-    return Setting(cpus, spec.mems, quota, spec.size.period)
+    spec, grant, size = container.spec, container.grant, container.spec.size
+    quota = UNLIMITED if grant.cpus else 0
+    if container.claim and not (quota or size.quota) and container.pod.spec.total.quota:
+        quota = (
+            size.millicpus and size.quota_of_request
+        )  # It has lost its CPUs, and needs its limit back.
+    return Setting(cpuset_for(books, container, grant), grant.mems or spec.mems, quota, size.period)
 
 
 def _ours_to_set(books: Books, container: Container) -> Setting | None:
@@ -85,10 +84,8 @@ def _ours_to_set(books: Books, container: Container) -> Setting | None:
     if container.claim and container.claim.pending:
         # In a resize it is the runtime that moves and limits it, if it does.
         return Setting(cpus, period=period) if container.overridden else None
-    if container.overridden and not container.grant.cpus and container.spec.hooked:
-        return Setting(cpus, mems, _lost_quota(container), period)
     if container.overridden:
-        return Setting(cpus, mems, quota if limited else 0, period)
+        return Setting(cpus, mems, quota if limited or quota != UNLIMITED else 0, period)
     return Setting(quota=quota, period=period)
 
 
@@ -119,22 +116,12 @@ def partitions(books: Books, pod: Pod) -> dict[str, CpuSet]:
 def write_spec(books: Books, container: Container) -> Setting:
     """Return what brings the runtime's spec up to date, and assume that it arrives."""
     spec, grant, size = container.spec, container.grant, container.spec.size
-    spec.mems = grant.mems or spec.mems
-    cpus, _, quota, _ = container_setting(books, container)
-    quota = quota or _lost_quota(container)
+    cpus, spec.mems, quota, _ = container_setting(books, container)
     if grant.cpus or spec.cpus:
         spec.cpus = cpus
     if quota:
         spec.size = size._replace(quota=max(quota, 0))
     return Setting(spec.cpus, grant.mems, quota)
-
-
-def _lost_quota(container: Container) -> int:
-    """Return the quota for a container that has lost its CPUs, and whose spec still has none."""
-    size = container.spec.size
-    if container.claim and not size.quota and container.pod.spec.total.quota:
-        return size.millicpus * size.period // 1000
-    return 0
 
 
 def take_updates(books: Books) -> tuple[Update, ...]:

@@ -60,6 +60,7 @@ class Pending(NamedTuple):
     """The cpuset in our reply."""
     since: float
     why: tuple[str, ...] = ()
+    bare: bool = False
 
 
 class Notice(NamedTuple):
@@ -67,11 +68,35 @@ class Notice(NamedTuple):
 
     coming: Grant
     deadline: float
+    """On the probe's steady clock, as all times in the books are."""
+    shown_deadline: float
+    """The same moment on the wall clock, as it was when the notice was given."""
     asked: float
     """When kubelet last asked for it."""
     patience: float
     """The silence after which it counts as reverted."""
     withdrawn: bool = False
+    millicpus: int | None = None
+    """The size that it was last asked for."""
+
+
+class Sizing(Enum):
+    """Where a container's size comes from, as far as we can tell."""
+
+    OWN = auto()
+    INHERITED = auto()
+    """It is only the pod's total showing through, so the container runs shared."""
+    YIELDED = auto()
+    """A neighbour shows the same total, nothing tells them apart, and that one has the CPUs."""
+
+
+class WholeHold(NamedTuple):
+    grant: Grant
+    keep: CpuSet
+
+
+REST_OF_POD = "*"
+"""The name of the hold that keeps room for a pod's later containers. No container can have it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -86,12 +111,16 @@ class Claim:
     notice: Notice | None = None
     keep: CpuSet = EMPTY
     why: tuple[str, ...] = ()
-    pod_level: bool = False
-    """Its size is only the pod's total showing through, so it runs shared."""
+    millicpus: int = 0
+    """The size of its latest container."""
+    sizing: Sizing = Sizing.OWN
     broken: bool = False
     """Some CPUs of this hold have been lost."""
     resized: bool = False
     """Its CPUs have changed in a resize, so it may want room to grow."""
+    whole: WholeHold | None = None
+    """What this hold was before an init container of its own pod borrowed from it."""
+    from_last_boot: bool = False
 
     @property
     def target(self) -> Grant:
@@ -228,6 +257,16 @@ class Pod:
     """Its NUMA nodes, under pod scope."""
     hugepages: Booking = field(default_factory=dict)
     """Booked for the whole pod, when the runtime hides each container's share."""
+    millicpus: int = 0
+    """Its present total, as far as we can tell."""
+    restores_quota: bool = False
+    """We had lifted a quota that it turned out to need, and kubelet has not set one since."""
+    inits: dict[str, str] = field(default_factory=dict)
+    """Its finished init containers, each with the name of the container that followed it."""
+    holds_until: float = 0.0
+    """When the room that is kept for containers still to come is given up, if any is kept."""
+    firm: bool = True
+    """Until then, no other pod may take its holds."""
     maybe_stopped: bool = False
     """Synchronize listed it without containers, as it does stopped pods, and none has come."""
 

@@ -11,6 +11,8 @@ from nri_plugin.placement.request import Locality, Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 DEFAULT_PERIOD_US = 100_000
+LEAST_QUOTA_US = 1000
+"""kubelet rounds any smaller limit up to this."""
 MOST_BY_SHARES = 256_000
 """The largest request, in millicpus, that CPU shares can express."""
 
@@ -43,6 +45,16 @@ class Size(NamedTuple):
         """The request in CPUs, or 0 unless it is a whole number."""
         return 0 if self.millicpus % 1000 else self.millicpus // 1000
 
+    @property
+    def quota_of_request(self) -> int:
+        """The quota that kubelet gives a limit equal to this request."""
+        return max(LEAST_QUOTA_US, self.millicpus * self.period // 1000)
+
+    @property
+    def bursts(self) -> bool:
+        """Whether the limit is above the request. In a Guaranteed pod that takes pod-level ones."""
+        return self.quota > self.quota_of_request + self.period // 1000
+
     def holding(self, cpus: CpuSet) -> Size:
         """Return the size of a container that has `cpus`.
 
@@ -64,6 +76,8 @@ class ResizeRequest(NamedTuple):
     """A cpuset that someone other than us has named."""
     reported: Size | None = None
     """The container's size before the change, as the runtime has it."""
+    bare: bool = False
+    """As in `ContainerSpec`."""
 
     def applied_to(self, size: Size) -> Size:
         asked = self.millicpus, self.memory, self.quota, self.period
@@ -95,6 +109,7 @@ class PodSpec:
     total: Size = field(default_factory=Size)
     """As it was when the sandbox was made: a resize does not update it."""
     overhead_quota: int = 0
+    overhead_millicpus: int = 0
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """The total of its containers, from its cgroup."""
 
@@ -120,8 +135,14 @@ class ContainerSpec:
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """Usually hidden by containerd."""
     devices: tuple[Device, ...] = ()
+    """Only until it is in the books: a privileged container has hundreds."""
     hooked: bool = False
     """An OCI hook may have given it devices, which any update by the runtime takes away."""
+    bare: bool = False
+    """It has no shares but does have limits, as a pod-level resize leaves one that inherits them.
+
+    Its size is then its CPU limit, or 0 on a node where kubelet sends none.
+    """
 
 
 class DeviceHints(NamedTuple):

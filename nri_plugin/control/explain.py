@@ -45,7 +45,7 @@ async def explain(engine: Engine, locator: Locator, history: History, subject: s
     if report["state"] == "exclusive":
         report["first_why"] = () if first_why == shortened_why(report["why"]) else first_why
     if refusal:
-        report["refusal"] = refusal_row(refusal)
+        report["refusal"] = refusal_row(snapshot, refusal)
         report["refusal"]["largest_free_block"] = snapshot.largest_free_blocks
         if refusal.obstacle.reason in _OF_SIZE:
             report["refusal"]["cpus_that_fit"] = await _most_that_fit(books, locator, refusal)

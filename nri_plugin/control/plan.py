@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from nri_plugin.allocation import lifecycle
-from nri_plugin.allocation.annotations import near_names, ours
+from nri_plugin.allocation.annotations import ours
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.eligibility import needs_hints
+from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.state import NO_GRANT
 from nri_plugin.allocation.workload import (
     NO_HINTS,
@@ -104,7 +104,7 @@ class _Trial:
         }
 
     async def _hints(self, pod: PodSpec, spec: ContainerSpec) -> DeviceHints:
-        near = tuple(near_names(pod.annotations, spec.name))
+        near = tuple(near_for(self.books.rules.policy, pod, spec.name))
         if not (near and needs_hints(self.books.rules.policy, pod, spec.size, NO_GRANT)):
             return NO_HINTS
         if near not in self._located:  # A search can take a process, and replicas ask alike.

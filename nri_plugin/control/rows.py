@@ -10,7 +10,7 @@ from nri_plugin.allocation.eligibility import why_shared
 from nri_plugin.allocation.events import ContainerRef
 from nri_plugin.allocation.state import Container, StandingRefusal
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.engine.snapshot import ContainerView
+from nri_plugin.engine.snapshot import ContainerView, Snapshot
 from nri_plugin.monitoring.limits import shortened
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
@@ -46,17 +46,17 @@ def container_row(machine: Machine, view: ContainerView, pool: CpuSet) -> Report
     if view.resizing_to is not None:
         row["resizing_to"] = str(view.resizing_to.active)
     if notice := view.notice:
-        row["notice"] = {"cpus": str(notice.coming.active), "deadline": notice.deadline}
+        row["notice"] = {"cpus": str(notice.coming.active), "deadline": notice.shown_deadline}
     return row
 
 
-def refusal_row(refusal: StandingRefusal) -> Report:
+def refusal_row(snapshot: Snapshot, refusal: StandingRefusal) -> Report:
     return {
         "operation": refusal.operation,
         "millicpus": refusal.size.millicpus,
         **refusal.obstacle._asdict(),
         "problem": shortened(refusal.obstacle.problem),
-        "since": refusal.since,
+        "since": snapshot.time - snapshot.age(refusal),
     }
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import msgspec
 
-from nri_plugin.allocation.keep import set_keep
 from nri_plugin.control.client import MAX_REQUEST_BYTES, SOCKET_NAME, socket_address
 from nri_plugin.control.explain import explain
 from nri_plugin.control.lookup import look_up, require_active
@@ -142,7 +141,7 @@ def _keep(engine: Engine, request: Keep) -> Report:
         raise UserError(f"not a cpulist: {error}") from None
     if container is None:
         raise not_found
-    engine.step(lambda books: set_keep(books, container, cpus))
+    engine.keep(container, cpus)
     return {"subject": request.subject, "keep": str(cpus), "cpus": str(container.grant.active)}
 
 

@@ -44,7 +44,7 @@ def status(snapshot: Snapshot, *, with_machine: bool, with_shared: bool) -> Repo
             if each.grant.cpus or each.ref in listed
         ],
         "held": [names(ref) | {"cpus": str(cpus)} for ref, cpus in snapshot.holds],
-        "refused": [names(each.ref) | refusal_row(each) for each in refusals],
+        "refused": [names(each.ref) | refusal_row(snapshot, each) for each in refusals],
         "unlisted": {
             "degraded": max(len(degraded) - MAX_TROUBLED, 0),
             "shared": max(len(sound) - MAX_SHARED, 0),

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from nri_plugin.allocation import lifecycle, recovery, resize
 from nri_plugin.allocation.annotations import near_names
-from nri_plugin.allocation.eligibility import needs_hints
+from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.settings import Update
 from nri_plugin.allocation.state import NO_GRANT, Container, Grant
@@ -134,9 +134,10 @@ class Handlers:
         if container is None or container.pod.spec.qos is Qos.NONE:
             return b""
         assert isinstance(event, nri_pb2.Event)
-        pod, spec = container.pod.spec, container.spec
+        pod = container.pod.spec
+        spec = messages.container_spec(event.container, pod, container.spec.phase)
         asked = messages.resize_request(event, pod.qos)
-        hints = await self._hints(pod, spec, asked.applied_to(spec.size), container.grant)
+        hints = await self._hints(pod, spec, asked.applied_to(container.spec.size), container.grant)
         if engine.books.containers.get(spec.id) is not container:
             return b""  # It exited while we looked for its devices.
         setting, outcome = engine.resize(container, asked, hints)
@@ -182,9 +183,10 @@ class Handlers:
         self, pod: PodSpec, spec: ContainerSpec, size: Size, has: Grant, share: float = _FOR_HINTS
     ) -> DeviceHints:
         """Find out where the container's devices are, if that matters."""
-        if not needs_hints(self._engine.books.rules.policy, pod, size, has):
+        policy = self._engine.books.rules.policy
+        if not needs_hints(policy, pod, size, has):
             return NO_HINTS
-        near = near_names(pod.annotations, spec.name)
+        near = near_for(policy, pod, spec.name)
         if (known := self._locator.known(pod, spec, near)) is not None:
             return known
         try:

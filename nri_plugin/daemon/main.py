@@ -17,6 +17,7 @@ from pathlib import Path
 from nri_plugin.config.schema import load_config
 from nri_plugin.control.server import Control
 from nri_plugin.daemon import selfcheck, supervisor, watch
+from nri_plugin.daemon.boot_recorder import BootRecorder, expected_pods
 from nri_plugin.daemon.handlers import Handlers
 from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.enforcer import Enforcer
@@ -25,7 +26,7 @@ from nri_plugin.errors import Trouble, UserError
 from nri_plugin.host.node_rules import read_rules, require_cgroup_v2
 from nri_plugin.host.pod_roots import possible_roots
 from nri_plugin.host.probe import HostProbe
-from nri_plugin.host.store import Store
+from nri_plugin.host.store import FILE_NAME, Store
 from nri_plugin.host.sysfs import fingerprint
 from nri_plugin.kube.podresources_server import PodResourcesServer
 from nri_plugin.monitoring.monitor import Monitor
@@ -49,16 +50,20 @@ def serve(config_path: Path | None) -> None:
     rules = read_rules(config)
     os.umask(0o077)
     _lock(config.run_dir)
+    first_since_boot = not (config.run_dir / FILE_NAME).exists()
     # A reply waits this long for the interpreter while a helper thread has it.
     sys.setswitchinterval(0.0001)
     probe, store, enforcer = (
-        HostProbe(config.host),
+        HostProbe(config.host, config.run_dir),
         Store(config.run_dir, lambda: possible_roots(config)),
         Enforcer.for_host(config),
     )
-    daemon = Daemon(config_path, Engine(config, rules, probe, store, enforcer), shape)
     # Not `asyncio.run`, which at the end waits for threads that a hung disk may have stuck.
-    asyncio.new_event_loop().run_until_complete(daemon.run())
+    loop = asyncio.new_event_loop()
+    if first_since_boot and (expected := loop.run_until_complete(expected_pods(config.state_dir))):
+        store.save(expected, store.stored.roots)
+    daemon = Daemon(config_path, Engine(config, rules, probe, store, enforcer), shape)
+    loop.run_until_complete(daemon.run())
 
 
 def _lock(run_dir: Path) -> None:
@@ -79,6 +84,8 @@ class Daemon:
         self._engine, config = engine, engine.config
         self._locator = Locator(config)
         self._monitor = Monitor(engine)
+        self._boot_recorder = BootRecorder(config.state_dir)
+        engine.subscribe(self._boot_recorder.note)
         self._control = Control(engine, self._locator, self._monitor)
         handlers = Handlers(engine, self._locator, self._synchronized)
         self._session = Session(config.nri_socket, handlers, self._monitor.observe)
@@ -100,6 +107,7 @@ class Daemon:
         chores = [
             self._control.run(),
             self._session.run(),
+            self._boot_recorder.run(),
             self._finish_starting(),
             supervisor.feed_watchdog(),
             self._reload_on_request(),
@@ -118,7 +126,7 @@ class Daemon:
             self._pod_resources.close()
             self._locator.close()
             await self._engine.close()
-            await self._monitor.close()
+            await asyncio.gather(self._boot_recorder.close(), self._monitor.close())
 
     def _synchronized(self) -> None:
         engine, books = self._engine, self._engine.books

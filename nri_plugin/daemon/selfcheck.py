@@ -8,7 +8,11 @@ from functools import partial
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.missed import catch_missed_events, may_have_missed_events
+from nri_plugin.allocation.missed import (
+    catch_missed_events,
+    catch_node_changes,
+    may_have_missed_events,
+)
 from nri_plugin.allocation.reconcile import catch_up
 from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.workload import Qos
@@ -49,7 +53,7 @@ class SelfCheck:
         self._round += 1
         oldest = self._round - _FORGIVEN_AFTER
         self._repairs = {key: each for key, each in self._repairs.items() if each[1] > oldest}
-        engine.step(Books.find_roots)
+        engine.step(catch_node_changes)
         overlap, unknown = self._audit(None), await self._unknown.in_unknown_pods(rest)
         async for pod in paced(list(books.pods.values()), rest):
             if self._has(books, pod) and may_have_missed_events(books, pod):
@@ -65,7 +69,7 @@ class SelfCheck:
             engine.step(catch_up)
             self._unknown.ask_about(unknown)
             self._report_overlap(overlap)
-            engine.health.last_check = books.probe.now()
+            engine.health.last_check = books.probe.wall_time()
 
     def _has(self, books: Books, pod: Pod) -> bool:
         return self._is_current(books) and books.pods.get(pod.spec.uid) is pod

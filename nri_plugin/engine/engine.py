@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from nri_plugin.allocation import lifecycle, recovery, resize
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.keep import set_keep
 from nri_plugin.allocation.new_rules import change_rules
 from nri_plugin.allocation.outcome import Outcome, conclude
 from nri_plugin.allocation.probe import Probe
@@ -25,7 +28,9 @@ from nri_plugin.enforcement.partitions import isolation_level
 from nri_plugin.engine.health import Health
 from nri_plugin.engine.mode import Mode, Trigger
 from nri_plugin.engine.snapshot import Snapshot, container_views
+from nri_plugin.errors import UserError
 from nri_plugin.host.store import Store
+from nri_plugin.topology.cpuset import CpuSet
 
 Subscriber = Callable[[Outcome], None]
 """Is told of every step before the reply, so it should do no more than queue its work."""
@@ -66,13 +71,16 @@ class Engine:
         self.books.begin_step()
         succeeded = False
         try:
-            result, succeeded = change(self.books), True
+            with self.books.probe.one_time_limit():
+                result, succeeded = change(self.books), True
         finally:
             outcome = conclude(self.books, with_updates=carries_updates and succeeded)
-            if self.mode.enforcing:
-                self._store.save(outcome.records, outcome.roots)
-                self._enforcer.enforce(self.books, outcome, after_reply=enforce_after_reply)
-            self._publish(outcome)
+            try:
+                if self.mode.enforcing:
+                    self._store.save(outcome.records, outcome.roots)
+                    self._enforcer.enforce(self.books, outcome, after_reply=enforce_after_reply)
+            finally:
+                self._publish(outcome)
         return result, outcome
 
     async def enforced(self, limit: float) -> None:
@@ -100,6 +108,20 @@ class Engine:
     def stop(self, container_id: str) -> Outcome:
         return self.step(lambda books: lifecycle.stop(books, container_id), carries_updates=True)[1]
 
+    def keep(self, container: Container, cpus: CpuSet) -> None:
+        """Set a container's must-keep set. Raises a Refusal, or a UserError if it would be lost."""
+        before = container.claim.keep if container.claim else cpus
+        self._store.mend()
+        if not self._store.failing:
+            self.step(lambda books: set_keep(books, container, cpus))
+            if not self._store.failing:
+                return
+            self.step(lambda books: set_keep(books, container, before))
+        raise UserError(
+            f"the must-keep set is unchanged, because the state store in {self.config.run_dir} "
+            "cannot be written and a restart would lose it; the daemon's log says why"
+        )
+
     def synchronize(
         self,
         sandboxes: Iterable[PodSpec],
@@ -114,8 +136,7 @@ class Engine:
         previous, stored = self.books, self._store.stored
 
         def rebuild(books: Books) -> None:
-            with books.probe.one_time_limit():
-                recovery.synchronize(books, sandboxes, containers, stored.pods, hints)
+            recovery.synchronize(books, sandboxes, containers, stored.pods, hints)
             recovery.carry_over(books, previous, stored.pods)
             books.find_roots(stored.roots)
             self._enforcer.start_over(books)
@@ -136,8 +157,7 @@ class Engine:
     def reconfigure(self, config: Config, rules: Rules) -> None:
         """Follow a new config, or a machine that has changed."""
         self._configure(config, rules)
-        with self.books.probe.one_time_limit():
-            self.step(lambda books: change_rules(books, rules))
+        self.step(lambda books: change_rules(books, rules))
 
     async def stand_by(self) -> None:
         """Leave the containers to kubelet's static policy. Raises Unreachable."""
@@ -145,8 +165,12 @@ class Engine:
         self.mode = self.mode.after(Trigger.STATIC_POLICY_ON)
         self.step(lambda books: recovery.carry_over(books, previous, {}))
         self._enforcer.stop()
+        stored = self._store.stored
+        # kubelet will move these containers. What is left is for `uninstall` to put quotas back.
+        bare = {uid: replace(each, claims={}, expected=False) for uid, each in stored.pods.items()}
+        self._store.save(bare, stored.roots)
         # Our settings on the pods' cgroups would override the cpusets that kubelet gives.
-        await self._enforcer.undo(self._store.stored, for_good=False)
+        await self._enforcer.undo(stored, for_good=False)
         self._store.save({}, roots=frozenset())
 
     def take_over(self) -> None:
@@ -162,7 +186,8 @@ class Engine:
     def snapshot(self) -> Snapshot:
         books = self.books
         return Snapshot(
-            time=books.probe.now(),
+            time=books.probe.wall_time(),
+            steady_time=books.probe.now(),
             mode=self.mode,
             health=copy(self.health),
             isolation=self._isolation,

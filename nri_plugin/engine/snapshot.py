@@ -43,6 +43,9 @@ class Snapshot:
     """What `status`, the metrics and PodResources are made from."""
 
     time: float
+    """Seconds since the epoch."""
+    steady_time: float
+    """The same moment on the books' clock, which a refusal's times are on."""
     mode: Mode
     health: Health
     isolation: HostIsolation
@@ -56,6 +59,9 @@ class Snapshot:
     containers: tuple[ContainerView, ...]
     holds: tuple[tuple[ContainerRef, CpuSet], ...]
     refusals: tuple[StandingRefusal, ...]
+
+    def age(self, refusal: StandingRefusal) -> float:
+        return self.steady_time - refusal.since
 
     @property
     def shared(self) -> list[ContainerView]:

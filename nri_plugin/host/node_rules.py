@@ -13,10 +13,10 @@ from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.kubelet import find_kubelet, find_service
 from nri_plugin.host.kernelfile import read_text
-from nri_plugin.host.sysfs import present_cpus, read_machine
+from nri_plugin.host.sysfs import nodes_with_ordinary_memory, present_cpus, read_machine
 from nri_plugin.placement.conflicts import conflict
 from nri_plugin.placement.placer import Placer
-from nri_plugin.placement.policy import CpuOption
+from nri_plugin.placement.policy import CpuOption, Strategy
 from nri_plugin.placement.quantity import format_bytes
 from nri_plugin.placement.resources import MEMORY, Booking, Resources, hugepage_name
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -134,8 +134,12 @@ def _totals(machine: Machine) -> Booking:
 
 
 def _capacity(config: Config, machine: Machine) -> Booking:
-    capacity = {}
+    capacity, ordinary = {}, nodes_with_ordinary_memory(config.host_root)
     for node, total in _totals(machine).items():
+        # kubelet counts the memory of GPUs and the like too.
+        as_kubelet = config.policy.strategy is Strategy.KUBELET
+        if not (as_kubelet or node in machine.cpus_by_node or node in ordinary):
+            total = Resources(scalars=total.scalars)
         kept = config.reserved_memory.get(node, Resources())
         capacity[node] = Resources(
             memory=max(total.memory - kept.memory, 0),

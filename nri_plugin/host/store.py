@@ -17,9 +17,8 @@ from typing import NamedTuple
 import msgspec
 
 from nri_plugin.allocation.cgroup_paths import USUAL_ROOTS, parent
-from nri_plugin.allocation.records import VERSION, PodRecord
+from nri_plugin.allocation.records import VERSION, PodRecord, decode_cpus, encode
 from nri_plugin.errors import Trouble, UserError
-from nri_plugin.topology.cpuset import CpuSet
 
 FILE_NAME = "state.db"
 _SCHEMA = (
@@ -37,8 +36,7 @@ _NOT_DAMAGE = (*_NO_ROOM, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL, sqlite3.
 
 log = logging.getLogger(__name__)
 
-_encode = msgspec.json.Encoder(enc_hook=str).encode
-_decode = msgspec.json.Decoder(PodRecord, dec_hook=lambda _, text: CpuSet.parse(str(text))).decode
+_decode = msgspec.json.Decoder(PodRecord, dec_hook=decode_cpus).decode
 
 
 class Unreadable(Exception):
@@ -230,4 +228,4 @@ def _write(database: sqlite3.Connection, changes: Mapping[str, PodRecord | None]
         if record is None:
             database.execute("DELETE FROM pods WHERE uid = ?", (uid,))
         else:
-            database.execute("REPLACE INTO pods VALUES (?, ?)", (uid, _encode(record)))
+            database.execute("REPLACE INTO pods VALUES (?, ?)", (uid, encode(record)))

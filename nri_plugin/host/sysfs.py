@@ -13,7 +13,7 @@ from pathlib import Path
 
 from nri_plugin.errors import UserError
 from nri_plugin.host.kernelfile import names_in, read_text
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode, default_distance
 
 _CPU = "sys/devices/system/cpu"
@@ -62,6 +62,18 @@ def fingerprint(host_root: Path) -> object:
     node_dirs = _numbered(f"{host_root}/{_NODE}", "node")
     places = node_dirs.values() or [f"{host_root}/sys/kernel/mm"]
     return _online(host_root), [_hugepages(place) for place in places]
+
+
+def free_hugepages(host_root: Path, node: int) -> dict[int, int]:
+    """Count a NUMA node's free huge pages, by page size in bytes."""
+    sizes = _numbered(f"{host_root}/{_NODE}/node{node}/hugepages", "hugepages-", "kB")
+    counts = {size * 1024: _number(f"{path}/free_hugepages") for size, path in sizes.items()}
+    return {size: count for size, count in counts.items() if count is not None}
+
+
+def nodes_with_ordinary_memory(host_root: Path) -> NodeSet:
+    """Return the nodes whose memory is for anyone. A GPU's is online only as movable."""
+    return _cpulist(f"{host_root}/{_NODE}/has_normal_memory")
 
 
 def _online(host_root: Path) -> CpuSet:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest
+from nri_plugin.nri.annotations import encode_all
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import nri_pb2 as nri
 
@@ -53,7 +54,8 @@ def container_resources(
 
 def pod_sandbox(pod: PodManifest, cfs: Cfs = DEFAULT_CFS) -> nri.PodSandbox:
     """Return the part of a sandbox that its manifest decides: names, annotations and totals."""
-    sandbox = nri.PodSandbox(name=pod.name, namespace=pod.namespace, annotations=pod.annotations)
+    sandbox = nri.PodSandbox(name=pod.name, namespace=pod.namespace)
+    sandbox.annotations.extend(encode_all(pod.annotations))
     sandbox.linux.pod_resources.CopyFrom(linux_resources(pod.total_requests, pod.total_limits, cfs))
     sandbox.linux.pod_overhead.SetInParent()
     if pod.overhead:

@@ -25,7 +25,7 @@ _ADMISSION = [reason for reason in Reason if reason not in (Reason.MUST_KEEP, Re
 
 REASONS = {
     Kind.ALLOCATED: (Cause.CREATED, Cause.RESTARTED),
-    Kind.RELEASED: (Cause.STOPPED, *_FOUND),
+    Kind.RELEASED: (Cause.STOPPED, Cause.POD_LEVEL, *_FOUND),
     Kind.GROWN: (Cause.RESIZED,),
     Kind.SHRUNK: (Cause.RESIZED,),
     Kind.REFUSED: _ADMISSION,
@@ -36,7 +36,7 @@ REASONS = {
     Kind.KEEP_SET: (Cause.REQUESTED,),
     Kind.RECOVERED: _FOUND,
     Kind.PINNED_LATE: (*_FOUND, *_CHANGED),
-    Kind.DEGRADED: (*_ADMISSION, Reason.NOTICE, Cause.RESERVED, Cause.POD_LEVEL),
+    Kind.DEGRADED: (*_ADMISSION, Reason.NOTICE, Cause.RESERVED, Cause.POD_LEVEL, Cause.OFFLINE),
     Kind.HINT_MISSING: (Reason.DEVICES_UNKNOWN,),
     Kind.DRIFT_REPAIRED: (Cause.CPUSET, Cause.QUOTA, Cause.PARTITION),
 }

@@ -102,9 +102,7 @@ def _containers(snapshot: Snapshot) -> Iterator[Metric]:
     }
     yield _series("container_cpuset_info", (*_NAMES, "cpus", "mems"), cpusets)
     ages = {
-        (*_names(each.ref), each.operation, each.obstacle.reason): max(
-            snapshot.time - each.since, 0
-        )
+        (*_names(each.ref), each.operation, each.obstacle.reason): snapshot.age(each)
         for each in reversed(fair_selection(snapshot.refusals, MAX_TROUBLED))
     }
     yield _series("container_refused_seconds", (*_NAMES, "operation", "reason"), ages)

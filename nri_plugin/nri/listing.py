@@ -28,6 +28,8 @@ class Listing:
                 container.hooks = b"any" if messages.is_hooked(container) else b""
                 container.DiscardUnknownFields()
                 del container.mounts[:]
+                for key in set(container.annotations) - {messages.RESTARTS}:
+                    del container.annotations[key]
                 self._containers.append(container.SerializeToString())
         return not part.more
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nri_plugin.allocation.annotations import ours
 from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup
 from nri_plugin.allocation.settings import Setting, Update
 from nri_plugin.allocation.workload import (
     DEFAULT_PERIOD_US,
+    LEAST_QUOTA_US,
     MOST_BY_SHARES,
     ContainerSpec,
     Device,
@@ -20,6 +20,7 @@ from nri_plugin.allocation.workload import (
     ResizeRequest,
     Size,
 )
+from nri_plugin.nri.annotations import decode_ours
 from nri_plugin.placement.resources import hugepage_name
 from nri_plugin.protos import nri_pb2
 from nri_plugin.topology.cpuset import CpuSet
@@ -47,7 +48,7 @@ NOTICE_MOUNT = "/run/nri-cpuset"
 
 _NO_SETTING = Setting()
 _FEWEST_SHARES, _MOST_SHARES = 2, 262144
-_RESTARTS = "io.kubernetes.container.restartCount"
+RESTARTS = "io.kubernetes.container.restartCount"
 _ASKS_FOR_HOOK = b"_VISIBLE_DEVICES="
 """As in NVIDIA_VISIBLE_DEVICES."""
 _PAGE_SIZE = re.compile(r"([0-9]{1,6})([KMG])B")
@@ -58,13 +59,13 @@ def pod_uid(pod: nri_pb2.PodSandbox) -> str:
 
 
 def pod_spec(pod: nri_pb2.PodSandbox) -> PodSpec:
-    linux, annotations = pod.linux, ours(pod.annotations)
+    linux, annotations = pod.linux, decode_ours(pod.annotations)
     qos, cgroup = pod_cgroup(linux.cgroup_parent)
-    overhead = max(linux.pod_overhead.cpu.quota.value, 0)
+    overhead = size_of(linux.pod_overhead)
     total = size_of(linux.pod_resources)
-    return PodSpec(
-        pod_uid(pod), pod.namespace, pod.name, pod.id, qos, cgroup, annotations, total, overhead
-    )
+    spec = PodSpec(pod_uid(pod), pod.namespace, pod.name, pod.id, qos, cgroup, annotations, total)
+    spec.overhead_quota, spec.overhead_millicpus = overhead.quota, overhead.millicpus
+    return spec
 
 
 def container_spec(container: nri_pb2.Container, pod: PodSpec, phase: Phase) -> ContainerSpec:
@@ -78,7 +79,9 @@ def container_spec(container: nri_pb2.Container, pod: PodSpec, phase: Phase) -> 
     if cpu.cpus:
         spec.cpus = CpuSet.parse_or_empty(cpu.cpus)
     if pod.qos is Qos.GUARANTEED:
-        restarts = container.annotations.get(_RESTARTS, "")
+        if phase is not Phase.CREATED and _is_bare(spec.size):
+            spec.bare, spec.size = True, _sized_by_limit(spec.size)
+        restarts = container.annotations.get(RESTARTS, "")
         spec.restarts = int(restarts[:9]) if restarts.isdecimal() else 0
         spec.hooked = is_hooked(container)
         if cpu.mems:
@@ -115,18 +118,27 @@ def size_of(resources: nri_pb2.LinuxResources) -> Size:
 def resize_request(event: nri_pb2.Event, qos: Qos) -> ResizeRequest:
     """Decode an UpdateContainer, in which 0 means unchanged."""
     size, cpu = size_of(event.linux_resources), event.linux_resources.cpu
-    millicpus = size.millicpus
-    if qos is Qos.GUARANTEED and not millicpus:
-        # Under pod-level resources a resize drops the shares, and only the limit tells the size.
-        millicpus = size.quota * 1000 // size.period
+    bare = qos is Qos.GUARANTEED and bool(cpu.shares.value) and _is_bare(size)
     return ResizeRequest(
-        millicpus if cpu.shares.value else None,
+        (_sized_by_limit(size) if bare else size).millicpus if cpu.shares.value else None,
         size.memory or None,
         size.quota if cpu.quota.value else None,
         cpu.period.value or None,
         CpuSet.parse_or_empty(cpu.cpus),
         size_of(event.container.linux.resources),
+        bare,
     )
+
+
+def _is_bare(size: Size) -> bool:
+    """Whether a size has limits but no shares. A tiny request has none either, but a tiny limit."""
+    return not size.millicpus and (
+        size.quota > LEAST_QUOTA_US or bool(size.memory and not size.quota)
+    )
+
+
+def _sized_by_limit(size: Size) -> Size:
+    return size._replace(millicpus=size.quota * 1000 // size.period)
 
 
 def _hugepages(limits: Iterable[nri_pb2.HugepageLimit]) -> dict[str, int]:

@@ -24,19 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\tnri.proto\x12\x0enri_cpuset.nri\"\x07\n\x05\x45mpty\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"x\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\x12\x1c\n\x14registration_timeout\x18\x04 \x01(\x03\x12\x17\n\x0frequest_timeout\x18\x05 \x01(\x03\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"{\n\x12SynchronizeRequest\x12(\n\x04pods\x18\x01 \x03(\x0b\x32\x1a.nri_cpuset.nri.PodSandbox\x12-\n\ncontainers\x18\x02 \x03(\x0b\x32\x19.nri_cpuset.nri.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"B\n\x0fUpdatesResponse\x12/\n\x06update\x18\x01 \x03(\x0b\x32\x1f.nri_cpuset.nri.ContainerUpdate\"T\n\x13SynchronizeResponse\x12/\n\x06update\x18\x01 \x03(\x0b\x32\x1f.nri_cpuset.nri.ContainerUpdate\x12\x0c\n\x04more\x18\x02 \x01(\x08\"x\n\x10StateChangeEvent\x12\r\n\x05\x65vent\x18\x01 \x01(\x05\x12\'\n\x03pod\x18\x02 \x01(\x0b\x32\x1a.nri_cpuset.nri.PodSandbox\x12,\n\tcontainer\x18\x03 \x01(\x0b\x32\x19.nri_cpuset.nri.Container\"\x97\x01\n\x05\x45vent\x12\'\n\x03pod\x18\x01 \x01(\x0b\x32\x1a.nri_cpuset.nri.PodSandbox\x12,\n\tcontainer\x18\x02 \x01(\x0b\x32\x19.nri_cpuset.nri.Container\x12\x37\n\x0flinux_resources\x18\x03 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\"\x7f\n\x17\x43reateContainerResponse\x12\x33\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32#.nri_cpuset.nri.ContainerAdjustment\x12/\n\x06update\x18\x02 \x03(\x0b\x32\x1f.nri_cpuset.nri.ContainerUpdate\"\xec\x01\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12@\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32+.nri_cpuset.nri.PodSandbox.AnnotationsEntry\x12.\n\x05linux\x18\x08 \x01(\x0b\x32\x1f.nri_cpuset.nri.LinuxPodSandbox\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xab\x01\n\x0fLinuxPodSandbox\x12\x34\n\x0cpod_overhead\x18\x01 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\x12\x35\n\rpod_resources\x18\x02 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\x12\x14\n\x0c\x63groups_path\x18\x04 \x01(\t\"\xc6\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12-\n\x05state\x18\x04 \x01(\x0e\x32\x1e.nri_cpuset.nri.ContainerState\x12?\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32*.nri_cpuset.nri.Container.AnnotationsEntry\x12%\n\x06mounts\x18\t \x03(\x0b\x32\x15.nri_cpuset.nri.Mount\x12\r\n\x05hooks\x18\n \x01(\x0c\x12-\n\x05linux\x18\x0b \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxContainer\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\x0eLinuxContainer\x12,\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1b.nri_cpuset.nri.LinuxDevice\x12\x31\n\tresources\x18\x03 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x0bLinuxDevice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\"K\n\x05Mount\x12\x13\n\x0b\x64\x65stination\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0f\n\x07options\x18\x04 \x03(\t\"\x9c\x01\n\x0eLinuxResources\x12+\n\x06memory\x18\x01 \x01(\x0b\x32\x1b.nri_cpuset.nri.LinuxMemory\x12%\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x18.nri_cpuset.nri.LinuxCPU\x12\x36\n\x0fhugepage_limits\x18\x03 \x03(\x0b\x32\x1d.nri_cpuset.nri.HugepageLimit\"\xb4\x01\n\x08LinuxCPU\x12.\n\x06shares\x18\x01 \x01(\x0b\x32\x1e.nri_cpuset.nri.OptionalUInt64\x12,\n\x05quota\x18\x02 \x01(\x0b\x32\x1d.nri_cpuset.nri.OptionalInt64\x12.\n\x06period\x18\x03 \x01(\x0b\x32\x1e.nri_cpuset.nri.OptionalUInt64\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\";\n\x0bLinuxMemory\x12,\n\x05limit\x18\x01 \x01(\x0b\x32\x1d.nri_cpuset.nri.OptionalInt64\"1\n\rHugepageLimit\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\x1e\n\rOptionalInt64\x12\r\n\x05value\x18\x01 \x01(\x03\"\x1f\n\x0eOptionalUInt64\x12\r\n\x05value\x18\x01 \x01(\x04\"u\n\x13\x43ontainerAdjustment\x12%\n\x06mounts\x18\x03 \x03(\x0b\x32\x15.nri_cpuset.nri.Mount\x12\x37\n\x05linux\x18\x06 \x01(\x0b\x32(.nri_cpuset.nri.LinuxContainerAdjustment\"M\n\x18LinuxContainerAdjustment\x12\x31\n\tresources\x18\x02 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\"t\n\x0f\x43ontainerUpdate\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x33\n\x05linux\x18\x02 \x01(\x0b\x32$.nri_cpuset.nri.LinuxContainerUpdate\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\"I\n\x14LinuxContainerUpdate\x12\x31\n\tresources\x18\x01 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources*\x82\x01\n\x0e\x43ontainerState\x12\x15\n\x11\x43ONTAINER_UNKNOWN\x10\x00\x12\x15\n\x11\x43ONTAINER_CREATED\x10\x01\x12\x14\n\x10\x43ONTAINER_PAUSED\x10\x02\x12\x15\n\x11\x43ONTAINER_RUNNING\x10\x03\x12\x15\n\x11\x43ONTAINER_STOPPED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\tnri.proto\x12\x0enri_cpuset.nri\"\x07\n\x05\x45mpty\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"x\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\x12\x1c\n\x14registration_timeout\x18\x04 \x01(\x03\x12\x17\n\x0frequest_timeout\x18\x05 \x01(\x03\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"{\n\x12SynchronizeRequest\x12(\n\x04pods\x18\x01 \x03(\x0b\x32\x1a.nri_cpuset.nri.PodSandbox\x12-\n\ncontainers\x18\x02 \x03(\x0b\x32\x19.nri_cpuset.nri.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"B\n\x0fUpdatesResponse\x12/\n\x06update\x18\x01 \x03(\x0b\x32\x1f.nri_cpuset.nri.ContainerUpdate\"T\n\x13SynchronizeResponse\x12/\n\x06update\x18\x01 \x03(\x0b\x32\x1f.nri_cpuset.nri.ContainerUpdate\x12\x0c\n\x04more\x18\x02 \x01(\x08\"x\n\x10StateChangeEvent\x12\r\n\x05\x65vent\x18\x01 \x01(\x05\x12\'\n\x03pod\x18\x02 \x01(\x0b\x32\x1a.nri_cpuset.nri.PodSandbox\x12,\n\tcontainer\x18\x03 \x01(\x0b\x32\x19.nri_cpuset.nri.Container\"\x97\x01\n\x05\x45vent\x12\'\n\x03pod\x18\x01 \x01(\x0b\x32\x1a.nri_cpuset.nri.PodSandbox\x12,\n\tcontainer\x18\x02 \x01(\x0b\x32\x19.nri_cpuset.nri.Container\x12\x37\n\x0flinux_resources\x18\x03 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\"\x7f\n\x17\x43reateContainerResponse\x12\x33\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32#.nri_cpuset.nri.ContainerAdjustment\x12/\n\x06update\x18\x02 \x03(\x0b\x32\x1f.nri_cpuset.nri.ContainerUpdate\"\x8b\x01\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x13\n\x0b\x61nnotations\x18\x06 \x03(\x0c\x12.\n\x05linux\x18\x08 \x01(\x0b\x32\x1f.nri_cpuset.nri.LinuxPodSandbox\"(\n\nAnnotation\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\xab\x01\n\x0fLinuxPodSandbox\x12\x34\n\x0cpod_overhead\x18\x01 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\x12\x35\n\rpod_resources\x18\x02 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\x12\x14\n\x0c\x63groups_path\x18\x04 \x01(\t\"\xc6\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12-\n\x05state\x18\x04 \x01(\x0e\x32\x1e.nri_cpuset.nri.ContainerState\x12?\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32*.nri_cpuset.nri.Container.AnnotationsEntry\x12%\n\x06mounts\x18\t \x03(\x0b\x32\x15.nri_cpuset.nri.Mount\x12\r\n\x05hooks\x18\n \x01(\x0c\x12-\n\x05linux\x18\x0b \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxContainer\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\x0eLinuxContainer\x12,\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1b.nri_cpuset.nri.LinuxDevice\x12\x31\n\tresources\x18\x03 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x0bLinuxDevice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\"K\n\x05Mount\x12\x13\n\x0b\x64\x65stination\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0f\n\x07options\x18\x04 \x03(\t\"\x9c\x01\n\x0eLinuxResources\x12+\n\x06memory\x18\x01 \x01(\x0b\x32\x1b.nri_cpuset.nri.LinuxMemory\x12%\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x18.nri_cpuset.nri.LinuxCPU\x12\x36\n\x0fhugepage_limits\x18\x03 \x03(\x0b\x32\x1d.nri_cpuset.nri.HugepageLimit\"\xb4\x01\n\x08LinuxCPU\x12.\n\x06shares\x18\x01 \x01(\x0b\x32\x1e.nri_cpuset.nri.OptionalUInt64\x12,\n\x05quota\x18\x02 \x01(\x0b\x32\x1d.nri_cpuset.nri.OptionalInt64\x12.\n\x06period\x18\x03 \x01(\x0b\x32\x1e.nri_cpuset.nri.OptionalUInt64\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\";\n\x0bLinuxMemory\x12,\n\x05limit\x18\x01 \x01(\x0b\x32\x1d.nri_cpuset.nri.OptionalInt64\"1\n\rHugepageLimit\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\x1e\n\rOptionalInt64\x12\r\n\x05value\x18\x01 \x01(\x03\"\x1f\n\x0eOptionalUInt64\x12\r\n\x05value\x18\x01 \x01(\x04\"u\n\x13\x43ontainerAdjustment\x12%\n\x06mounts\x18\x03 \x03(\x0b\x32\x15.nri_cpuset.nri.Mount\x12\x37\n\x05linux\x18\x06 \x01(\x0b\x32(.nri_cpuset.nri.LinuxContainerAdjustment\"M\n\x18LinuxContainerAdjustment\x12\x31\n\tresources\x18\x02 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources\"t\n\x0f\x43ontainerUpdate\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x33\n\x05linux\x18\x02 \x01(\x0b\x32$.nri_cpuset.nri.LinuxContainerUpdate\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\"I\n\x14LinuxContainerUpdate\x12\x31\n\tresources\x18\x01 \x01(\x0b\x32\x1e.nri_cpuset.nri.LinuxResources*\x82\x01\n\x0e\x43ontainerState\x12\x15\n\x11\x43ONTAINER_UNKNOWN\x10\x00\x12\x15\n\x11\x43ONTAINER_CREATED\x10\x01\x12\x14\n\x10\x43ONTAINER_PAUSED\x10\x02\x12\x15\n\x11\x43ONTAINER_RUNNING\x10\x03\x12\x15\n\x11\x43ONTAINER_STOPPED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nri_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._loaded_options = None
-  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_CONTAINER_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_options = b'8\001'
-  _globals['_CONTAINERSTATE']._serialized_start=2888
-  _globals['_CONTAINERSTATE']._serialized_end=3018
+  _globals['_CONTAINERSTATE']._serialized_start=2833
+  _globals['_CONTAINERSTATE']._serialized_end=2963
   _globals['_EMPTY']._serialized_start=29
   _globals['_EMPTY']._serialized_end=36
   _globals['_REGISTERPLUGINREQUEST']._serialized_start=38
@@ -58,39 +56,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATECONTAINERRESPONSE']._serialized_start=818
   _globals['_CREATECONTAINERRESPONSE']._serialized_end=945
   _globals['_PODSANDBOX']._serialized_start=948
-  _globals['_PODSANDBOX']._serialized_end=1184
-  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_start=1134
-  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_end=1184
-  _globals['_LINUXPODSANDBOX']._serialized_start=1187
-  _globals['_LINUXPODSANDBOX']._serialized_end=1358
-  _globals['_CONTAINER']._serialized_start=1361
-  _globals['_CONTAINER']._serialized_end=1687
-  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_start=1134
-  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_end=1184
-  _globals['_LINUXCONTAINER']._serialized_start=1690
-  _globals['_LINUXCONTAINER']._serialized_end=1825
-  _globals['_LINUXDEVICE']._serialized_start=1827
-  _globals['_LINUXDEVICE']._serialized_end=1898
-  _globals['_MOUNT']._serialized_start=1900
-  _globals['_MOUNT']._serialized_end=1975
-  _globals['_LINUXRESOURCES']._serialized_start=1978
-  _globals['_LINUXRESOURCES']._serialized_end=2134
-  _globals['_LINUXCPU']._serialized_start=2137
-  _globals['_LINUXCPU']._serialized_end=2317
-  _globals['_LINUXMEMORY']._serialized_start=2319
-  _globals['_LINUXMEMORY']._serialized_end=2378
-  _globals['_HUGEPAGELIMIT']._serialized_start=2380
-  _globals['_HUGEPAGELIMIT']._serialized_end=2429
-  _globals['_OPTIONALINT64']._serialized_start=2431
-  _globals['_OPTIONALINT64']._serialized_end=2461
-  _globals['_OPTIONALUINT64']._serialized_start=2463
-  _globals['_OPTIONALUINT64']._serialized_end=2494
-  _globals['_CONTAINERADJUSTMENT']._serialized_start=2496
-  _globals['_CONTAINERADJUSTMENT']._serialized_end=2613
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=2615
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=2692
-  _globals['_CONTAINERUPDATE']._serialized_start=2694
-  _globals['_CONTAINERUPDATE']._serialized_end=2810
-  _globals['_LINUXCONTAINERUPDATE']._serialized_start=2812
-  _globals['_LINUXCONTAINERUPDATE']._serialized_end=2885
+  _globals['_PODSANDBOX']._serialized_end=1087
+  _globals['_ANNOTATION']._serialized_start=1089
+  _globals['_ANNOTATION']._serialized_end=1129
+  _globals['_LINUXPODSANDBOX']._serialized_start=1132
+  _globals['_LINUXPODSANDBOX']._serialized_end=1303
+  _globals['_CONTAINER']._serialized_start=1306
+  _globals['_CONTAINER']._serialized_end=1632
+  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_start=1582
+  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_end=1632
+  _globals['_LINUXCONTAINER']._serialized_start=1635
+  _globals['_LINUXCONTAINER']._serialized_end=1770
+  _globals['_LINUXDEVICE']._serialized_start=1772
+  _globals['_LINUXDEVICE']._serialized_end=1843
+  _globals['_MOUNT']._serialized_start=1845
+  _globals['_MOUNT']._serialized_end=1920
+  _globals['_LINUXRESOURCES']._serialized_start=1923
+  _globals['_LINUXRESOURCES']._serialized_end=2079
+  _globals['_LINUXCPU']._serialized_start=2082
+  _globals['_LINUXCPU']._serialized_end=2262
+  _globals['_LINUXMEMORY']._serialized_start=2264
+  _globals['_LINUXMEMORY']._serialized_end=2323
+  _globals['_HUGEPAGELIMIT']._serialized_start=2325
+  _globals['_HUGEPAGELIMIT']._serialized_end=2374
+  _globals['_OPTIONALINT64']._serialized_start=2376
+  _globals['_OPTIONALINT64']._serialized_end=2406
+  _globals['_OPTIONALUINT64']._serialized_start=2408
+  _globals['_OPTIONALUINT64']._serialized_end=2439
+  _globals['_CONTAINERADJUSTMENT']._serialized_start=2441
+  _globals['_CONTAINERADJUSTMENT']._serialized_end=2558
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=2560
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=2637
+  _globals['_CONTAINERUPDATE']._serialized_start=2639
+  _globals['_CONTAINERUPDATE']._serialized_end=2755
+  _globals['_LINUXCONTAINERUPDATE']._serialized_start=2757
+  _globals['_LINUXCONTAINERUPDATE']._serialized_end=2830
 # @@protoc_insertion_point(module_scope)

@@ -40,7 +40,8 @@ class HostTree:
             possible=NodeSet.of(machine.numa),
             has_cpu=NodeSet.of(machine.cpus_by_node),
             has_memory=self.cgroups.memory_nodes,
-            has_normal_memory=self.cgroups.memory_nodes,
+            # A node without CPUs stands for a GPU, whose memory is online only as movable.
+            has_normal_memory=self.cgroups.memory_nodes & machine.nodes_of(machine.online),
         )
         for node in machine.numa.values():
             self._write_node(node)

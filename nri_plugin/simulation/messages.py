@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nri_plugin.allocation.workload import Device, Qos
+from nri_plugin.nri.annotations import encode_all
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import nri_unread_pb2 as unread
 
@@ -46,7 +47,7 @@ def overlay(spec: nri.LinuxResources, change: nri.LinuxResources) -> None:
 def complete_sandbox(pod: nri.PodSandbox, cgroup: str, cgroups_path: str, pid: int) -> None:
     """Add to a sandbox, which has its names and sizes, what does not come from its manifest."""
     total, uid = pod.linux.pod_resources, pod.uid
-    pod.annotations.update(
+    added = encode_all(
         {
             **_sandbox_annotations(pod),
             "kubernetes.io/config.source": "api",
@@ -60,6 +61,7 @@ def complete_sandbox(pod: nri.PodSandbox, cgroup: str, cgroups_path: str, pid: i
             f"{_CRI}.sandbox-cpu-period": str(total.cpu.period.value),
         }
     )
+    pod.annotations.extend(added)
     pod.linux.cgroup_parent = f"/{cgroup}"
     pod.linux.cgroups_path = cgroups_path
     rest = unread.PodSandbox(labels=_labels(pod), pid=pid, ips=["10.88.0.2"])

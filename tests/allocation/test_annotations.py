@@ -13,6 +13,7 @@ from nri_plugin.allocation.annotations import (
     read_pod_options,
     read_running_options,
 )
+from nri_plugin.nri.annotations import decode_ours, encode_all
 from nri_plugin.placement.request import Refusal
 from nri_plugin.protos import nri_pb2
 from tests.allocation.world import M16, rules
@@ -196,10 +197,10 @@ def test_up_to_the_limits_all_count_and_others_annotations_do_not():
     ],
 )
 def test_the_worst_pod_is_kept_in_little_memory(annotations):
-    message = nri_pb2.PodSandbox(annotations=prefixed(annotations))
+    message = nri_pb2.PodSandbox(annotations=encode_all(prefixed(annotations)))
     tracemalloc.start()
     try:
-        kept = ours(message.annotations)
+        kept = decode_ours(message.annotations)
         size, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -50,7 +50,7 @@ def test_required_lets_a_debug_container_in_and_it_ends_no_hold():
     world.pod("a", 2, exclusive="required")
     first = world.run("a", 2)
     world.stop("a")
-    world.run("a/debug", 0)
+    world.run("a/debug", 0, memory=0)
     assert world.books.held == first
 
 
@@ -233,13 +233,3 @@ def test_an_init_container_that_runs_again_in_a_new_sandbox_holds_nothing_either
         world.run("a", 2)
         assert not world.books.held
         world.delete("a")
-
-
-def test_a_pod_level_quota_follows_a_resize():
-    world = World()
-    world.pod("a", 2)
-    for name in ("a/one", "a/two"):
-        world.run(name, 2)
-    for name in ("a/one", "a/two"):
-        world.resize(name, 4)
-    assert (len(world.books.taken), world.quotas["kubepods/poda"]) == (4, 400_000)

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 from nri_plugin.allocation import lifecycle, resize
 from nri_plugin.allocation.cgroup_paths import parent
 from nri_plugin.allocation.conditions import conditions
-from nri_plugin.allocation.keep import set_keep
-from nri_plugin.allocation.missed import catch_missed_events
+from nri_plugin.allocation.last_boot import as_expected, worth_remembering
+from nri_plugin.allocation.missed import catch_missed_events, catch_node_changes
 from nri_plugin.allocation.reconcile import catch_up
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting
@@ -63,7 +63,9 @@ class World:
     """It is the engine's probe and its cgroups too."""
 
     def __init__(self, node_rules=None):
-        self.clock = 1000.0
+        self.clock, self.wall_offset = 1000.0, 0
+        self.totals = {}
+        """By pod, the millicpus that its cgroup shows, if it shows any."""
         self.run_dir = Path(tempfile.mkdtemp(prefix="nri-world-"))
         weakref.finalize(self, shutil.rmtree, self.run_dir, ignore_errors=True)
         self.config = Config(run_dir=self.run_dir, host_isolation=HostIsolation.NONE)
@@ -91,6 +93,25 @@ class World:
     def now(self):
         return self.clock
 
+    def wall_time(self):
+        return self.clock + self.wall_offset
+
+    def memory_of(self, container):
+        return 0
+
+    def pod_total(self, pod):
+        total = self.totals.get(pod.uid)
+        return range(total, total + 1) if total else range(0)
+
+    def cpus_above(self, roots):
+        return None
+
+    def free_hugepages(self, node):
+        return {}
+
+    def announced_cpus(self, container):
+        return None
+
     def exists(self, cgroup):
         return cgroup in self.quotas or cgroup in (*_PARENTS.values(), "kubepods/besteffort")
 
@@ -109,8 +130,8 @@ class World:
     def cpuset_of(self, container):
         return None if container.id in self.exited else self.cpusets.get(container.cgroup, EMPTY)
 
-    def quota_of(self, container):
-        return 0 if container.id in self.exited else self.quotas[container.cgroup]
+    def quota_of(self, owner):
+        return 0 if getattr(owner, "id", None) in self.exited else self.quotas[owner.cgroup]
 
     def hugepages_of(self, pod, page_sizes):
         return pod.hugepages
@@ -158,16 +179,16 @@ class World:
             self.tell(change, self.books.containers.get(new_id))
         return self.cpus(key)
 
-    def resize(self, key, count, memory=MI, outcome="confirmed"):
+    def resize(self, key, count, memory=MI, outcome="confirmed", bare=False):
         """`outcome` may also be `failed` (in the runtime) or `unconfirmed` (but applied)."""
         spec, setting = self.running[_full(key)], Setting()
         container = None if self.down else self.books.containers[spec.id]
         if container:
-            asked = ResizeRequest(*size(count, memory), reported=spec.size)
+            asked = ResizeRequest(*size(count, memory), reported=spec.size, bare=bare)
             setting, accepted = self.engine.resize(container, asked, NO_HINTS)
             self._carry(accepted)
         if outcome != "failed":
-            spec.size = size(count, memory)
+            spec.size, spec.bare = size(count, memory), bare
             self._update(spec, setting)
         if outcome == "confirmed":
             self.tell(resize.confirm, container, copy(spec))
@@ -204,6 +225,23 @@ class World:
         self.engine.subscribe(lambda outcome: self.events.extend(outcome.events))
         return self.reconnect()
 
+    def reboot(self):
+        """Every container ends. The daemon comes back with what it had recorded for a boot."""
+        kept = {uid: worth_remembering(each) for uid, each in self.store.stored.pods.items()}
+        self.store.close()
+        for path in self.run_dir.glob("state.db*"):
+            path.unlink()
+        self.exited |= {spec.id for spec in self.running.values()}
+        self.running, self.cpusets, self.store = {}, {}, Store(self.run_dir)
+        self.quotas = {
+            pod.cgroup: size(self.totals.get(uid, 0) / 1000).quota or pod.total.quota
+            for uid, pod in self.pods.items()
+        }
+        self.store.save(
+            as_expected({uid: r for uid, r in kept.items() if r}, self.clock), frozenset()
+        )
+        self.restart()
+
     def reconnect(self):
         self.down = False
         specs = [copy(spec) for spec in self.running.values()]
@@ -221,10 +259,11 @@ class World:
         self.clock += seconds
         for pod in list(self.books.pods.values()):
             self.tell(catch_missed_events, pod)
+        self.tell(catch_node_changes)
         self.tell(catch_up)
 
     def keep(self, key, cpulist):
-        self.tell(set_keep, self.container(key), cpus(str(cpulist)))
+        self.engine.keep(self.container(key), cpus(str(cpulist)))
 
     def carry_updates(self):
         """Have some reply carry the updates that are owed."""

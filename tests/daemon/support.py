@@ -1,6 +1,8 @@
 import json
 import re
+import resource
 import sys
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nri_plugin.simulation import waiting
@@ -32,3 +34,36 @@ def with_prelude(node, code):
     main = "from nri_plugin.cli import main; main()"
     node.daemon.command[:4] = [sys.executable, "-c", f"{code}\n{main}"]
     node.daemon.start()
+
+
+@contextmanager
+def full_disk(node):
+    """No file of the daemon's can grow, its log included."""
+    limits = resource.prlimit(node.daemon.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(node.daemon.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            resource.prlimit(node.daemon.pid, resource.RLIMIT_FSIZE, limits)
+
+
+_SETTABLE_CLOCK = """
+import pathlib, time
+real, real_ns = time.time, time.time_ns
+offset = lambda: int(pathlib.Path({path!r}).read_text())
+time.time, time.time_ns = lambda: real() + offset(), lambda: real_ns() + offset() * 10**9
+"""
+
+
+def with_settable_clock(node):
+    """Start the daemon, and return a function that sets its wall clock so many seconds off."""
+    path = node.directory / "clock"
+
+    def set_offset(seconds):
+        path.with_suffix(".new").write_text(str(seconds))
+        path.with_suffix(".new").replace(path)
+
+    set_offset(0)
+    with_prelude(node, _SETTABLE_CLOCK.format(path=str(path)))
+    return set_offset

@@ -15,7 +15,7 @@ CGROUP = "sys/fs/cgroup/pod/app"
 
 @pytest.fixture
 def probe(tmp_path):
-    return HostProbe(HostPaths(tmp_path))
+    return HostProbe(HostPaths(tmp_path), tmp_path)
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_format_1_still_opens(tmp_path):
     records = read_store(tmp_path).pods
     app, resizing, hold = (records[uid].claims["app"] for uid in "abc")
     assert list(map(len, app.grant.order)) == [2, 4]
-    assert (len(app.keep), app.notice.deadline, len(app.notice.restore(0).coming.cpus)) == (
+    assert (len(app.keep), app.notice.deadline, len(app.notice.restore(0, 0).coming.cpus)) == (
         1,
         1005,
         4,

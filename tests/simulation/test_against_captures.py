@@ -47,7 +47,7 @@ def digest(event, method, request):
         "event": (event, method),
         "pod": (pod.name, pod.namespace, numbers(pod.linux.pod_resources)),
         # containerd 1.7 does not name the pause image.
-        "pod annotations": {k for k in pod.annotations if "kubernetes" in k and "image" not in k},
+        "pod annotations": {k for k in keys_of(pod) if "kubernetes" in k and "image" not in k},
         "paths": [
             anonymous(path)
             for path in (
@@ -171,3 +171,7 @@ def test_a_refused_creation(node, connect):
     pod = node.run(make_pod("no", 2))
     assert_alike(sent, captured("containerd-2.1", "10-create-refused"))
     assert pod.refusals == {"app": "no"}
+
+
+def keys_of(pod):
+    return [nri.Annotation.FromString(each).key for each in pod.annotations]

@@ -1,0 +1,67 @@
+"""Tells init containers from others, which the runtime does not mark.
+
+A pod that creates a container for the first time has finished with those that have stopped. It
+remembers their names, because `RestartAllContainers` and a reboot run them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.state import REST_OF_POD, Claim, Container, Pod, Sizing
+from nri_plugin.allocation.workload import ContainerSpec, Phase
+
+
+def is_first_run(pod: Pod, spec: ContainerSpec) -> bool:
+    """Whether the pod moves on with this container. A debug container has no size, and does not."""
+    return bool(spec.size.millicpus) and spec.name not in pod.claims and spec.name not in pod.inits
+
+
+def stopped_claims(pod: Pod) -> list[Claim]:
+    return [claim for claim in pod.claims.values() if not claim.container]
+
+
+def finish_inits(books: Books, pod: Pod, claims: Sequence[Claim], follower: str) -> None:
+    """End these holds, which the first run of `follower` shows to have been init containers'."""
+    for claim in claims:
+        books.drop(pod, claim)
+        if claim.name != REST_OF_POD:
+            pod.inits[claim.name] = follower
+
+
+def correct_inits(pod: Pod, name: str) -> None:
+    """Forget supposed init containers that run beside their follower, now that `name` comes."""
+    if pod.inits:
+        live = {name, *pod.containers}
+        pod.inits = {init: after for init, after in pod.inits.items() if not {init, after} <= live}
+
+
+def end_rerun(books: Books, pod: Pod, claim: Claim) -> None:
+    """End an init container's later run, and give the pod's holds back what it borrowed."""
+    books.drop(pod, claim)
+    for hold in stopped_claims(pod):
+        if hold.whole and hold.whole.grant.cpus - hold.grant.cpus <= books.free - books.held:
+            grant, keep = hold.whole
+            books.assign(pod, hold, None, grant)
+            hold.keep, hold.whole, hold.broken = keep, None, False
+
+
+def moved_on_to(books: Books, container: Container) -> list[Container]:
+    """Return the containers that show a stopping one to have been an init container.
+
+    They are there already if its stop is late.
+    """
+    live = list(container.pod.containers.values())
+    unseen = not books.probe.has_seen_running(container)
+
+    def gave_way(other: Container, claim: Claim) -> bool:
+        same_size = other.spec.size.millicpus == container.spec.size.millicpus
+        return unseen and same_size and claim.sizing is not Sizing.OWN
+
+    return [
+        other
+        for other in live[live.index(container) + 1 :]
+        if other.claim and other.spec.size.millicpus and not other.successor
+        if other.spec.phase is Phase.CREATED or gave_way(other, other.claim)
+    ]

@@ -1,0 +1,118 @@
+"""Works out which containers only show their pod's total, as with pod-level resources.
+
+kubelet gives a container without a CPU limit of its own the pod's limit, and shares to match. The
+runtime has no mark for that. But containers' own requests never add up to more than their pod's,
+so where they seem to, those that show the whole total have inherited it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from nri_plugin.allocation.annotations import Exclusive
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.state import Claim, Container, Pod, Sizing
+from nri_plugin.allocation.workload import ContainerSpec
+
+
+def note_size(pod: Pod, claim: Claim, spec: ContainerSpec) -> None:
+    """Follow a container's new size in its pod's total, which the runtime never updates."""
+    before, claim.millicpus = claim.millicpus, spec.size.millicpus
+    if claim.millicpus and (spec.bare or (before and claim.sizing is not Sizing.OWN)):
+        pod.millicpus = claim.millicpus if claim.millicpus != before else pod.millicpus
+    elif before:
+        pod.millicpus += claim.millicpus - before
+
+
+def measure_total(books: Books, pod: Pod, sizes: Sequence[int] = ()) -> bool:
+    """Correct the pod's total by its cgroup, and return whether that could be read.
+
+    The cgroup gives only a range. In it, the total so far or what `sizes` suggest is taken.
+    """
+    possible = books.probe.pod_total(pod.spec)
+    if possible and pod.millicpus not in possible:
+        books.touch(pod)
+        likely = (sum(sizes), *sizes, possible[-1] // 1000 * 1000, possible[-1])
+        pod.millicpus = next(each for each in likely if each in possible)
+    return bool(possible)
+
+
+def mark_inheritors(books: Books, pod: Pod, containers: Iterable[Container]) -> list[Container]:
+    """Find those of a pod's live containers whose size is not their own. Return the newly found."""
+    sized = [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
+    if len(sized) < 2:
+        return [each for each in sized if _mark_without_quotas(pod, each)]
+    sizes = [_asks(each) for each in sized]
+    measured = measure_total(books, pod, sizes)
+    if sum(sizes) <= pod.millicpus and not any(each.spec.bare for each in sized):
+        return [each for each in sized if _mark_without_quotas(pod, each)]
+    # Unless it is measured, the total may have grown without our hearing of it.
+    suspects = [
+        each
+        for each in sized
+        if each.spec.bare
+        or _asks(each) == pod.millicpus
+        or (_asks(each) > pod.millicpus and not measured)
+    ]
+    chosen = min(suspects, key=_priority) if len(suspects) == len(sized) else None
+    found = [each for each in suspects if each is not chosen]
+    for claim in pod.claims.values() if found and not chosen else ():
+        if claim.sizing is Sizing.YIELDED:
+            claim.sizing = Sizing.INHERITED  # The neighbour that it gave way to had no size either.
+    for each in found:
+        assert each.claim
+        alike = chosen and _priority(chosen)[:2] == _priority(each)[:2]
+        each.claim.sizing = Sizing.YIELDED if alike and _wants_cpus(each) else Sizing.INHERITED
+        pod.millicpus = max(pod.millicpus, _asks(each))
+    return found
+
+
+def needs_quota(pod: Pod) -> bool:
+    """Whether only the pod's own quota keeps its containers within its total."""
+    return any(
+        container.spec.size.bursts or container.claim.sizing is not Sizing.OWN
+        for container in pod.containers.values()
+        if container.claim
+    )
+
+
+def keep_quota(books: Books, pod: Pod) -> None:
+    """Have the pod's quota put back, if it needs one that we have lifted."""
+    lifted = pod.spec.total.quota and needs_quota(pod) and not books.probe.quota_of(pod.spec)
+    if lifted and not pod.restores_quota:
+        measure_total(books, pod, [_asks(each) for each in pod.containers.values()])
+        pod.restores_quota = True
+        books.touch(pod)
+
+
+def _mark_without_quotas(pod: Pod, container: Container) -> bool:
+    """Mark a container that has only a request, on a node where kubelet sends no CPU limits.
+
+    Its memory limit is then the pod's, though its CPUs are fewer. In an ordinary pod that happens
+    beside an init container with more CPUs.
+    """
+    total, size, claim = pod.spec.total, container.spec.size, container.claim
+    inherits = not total.quota and size.memory == total.memory and size.millicpus < pod.millicpus
+    if not (claim and inherits) or container.grant.cpus or pod.inits:
+        return False
+    if any(
+        other.millicpus == pod.millicpus for other in pod.claims.values() if not other.container
+    ):
+        return False
+    claim.sizing = Sizing.INHERITED
+    return True
+
+
+def _priority(container: Container) -> tuple[bool, int, bool]:
+    """Rank containers that all show the total. Less memory than another's must be its own."""
+    return not _wants_cpus(container), container.spec.size.memory, not container.grant.cpus
+
+
+def _wants_cpus(container: Container) -> bool:
+    size = container.spec.size
+    opted_out = container.pod_options.exclusive is Exclusive.NEVER
+    return bool(size.whole_cpus) and not (opted_out or size.bursts)
+
+
+def _asks(container: Container) -> int:
+    return container.spec.size.millicpus

@@ -1,0 +1,132 @@
+"""The memory books match the machine, and a pod is not judged one container at a time."""
+
+import signal
+from dataclasses import replace
+
+import pytest
+
+from nri_plugin.simulation.pod import make_pod
+from nri_plugin.topology.machine import Machine
+from tests.allocation.world import M32, MI, cpus
+from tests.daemon.support import status, wait_until
+from tests.devices.device_tree import DeviceTree
+
+GI = 1024 * MI
+PAGES = {"hugepages-2Mi": 2 * GI}
+STRICT = {"topologyManagerPolicy": "single-numa-node"}
+STATIC = {"memoryManagerPolicy": "Static"}
+POD_SCOPE = STRICT | {"topologyManagerScope": "pod"}
+BIG = Machine(
+    "",
+    M32.cpus.values(),
+    [replace(n, memory_bytes=64 * GI, hugepages={2 * MI: 1024}) for n in M32.numa.values()],
+)
+
+
+def where(pod, name="app"):
+    return str(BIG.nodes_of(pod.cpus(name))), str(pod.mems(name))
+
+
+def test_a_container_that_spanned_nodes_and_shrank_blocks_nobody(make_node):
+    node = make_node(BIG, STATIC | STRICT)
+    annotations = {"nri-cpuset/topology-policy": "best-effort"}
+    node.run(make_pod("wide", 1, memory=65 * GI, annotations=annotations)).resize(memory=64 * MI)
+    assert [len(node.run(make_pod(name, 10, memory=GI)).mems()) for name in "ab"] == [1, 1]
+
+
+def test_a_small_pod_does_not_keep_out_one_that_needs_both_nodes(make_node):
+    node = make_node(BIG, STATIC)
+    small = node.run(make_pod("small", 1, memory=256 * MI))
+    before = small.mems()
+    assert node.run(make_pod("large", 2, memory=72 * GI)).mems() == cpus("0-1")
+    assert small.mems() == before
+
+
+@pytest.mark.parametrize("used_up", [0, 1])
+def test_huge_pages_that_others_have_used_are_not_promised(make_node, used_up):
+    node = make_node(BIG, STATIC | STRICT)
+    node.host.set_free_hugepages(used_up, 2 * MI, 0)
+    pod = node.run(make_pod("db", 4, scalars=PAGES))
+    assert where(pod) == (str(1 - used_up),) * 2
+    node.host.set_free_hugepages(1 - used_up, 2 * MI, 0)  # It has touched its own.
+    assert pod.resize(cpus=6)
+    assert pod.restart()
+    assert not status(node)["containers"][0]["problem"]
+
+
+def test_a_container_that_is_pinned_late_gets_its_memory_where_its_cpus_are(make_node):
+    node = make_node(BIG, STATIC | STRICT)
+    node.run(make_pod("first", 15))
+    second = node.run(make_pod("second", 16))
+    node.daemon.stop()
+    late = node.run(make_pod("late", 4))
+    node.daemon.start()
+    second.delete()
+    assert where(late) == ("1", "1")
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, STATIC), (STATIC, {})], ids=["on", "off"])
+def test_reported_memory_nodes_are_the_cgroups_when_the_policy_changes(make_node, before, after):
+    node = make_node(BIG, before)
+    pods = [node.run(make_pod("db", 2)), node.run(make_pod("fraction", 0.5))]
+
+    def check():
+        bound = [node.cgroups.read(p.containers["app"].cgroup, "cpuset.mems") for p in pods]
+        assert [each["mems"] for each in status(node)["containers"]] == bound
+
+    node.configure({"reservedSystemCPUs": "0", **after})
+    node.daemon.signal(signal.SIGHUP)
+    wait_until(lambda: "reloaded the config" in node.daemon.log)
+    check()
+    node.daemon.restart()
+    check()
+    assert pods[0].resize(cpus=4)
+    assert pods[1].resize(cpus=0.7)
+    check()
+
+
+def test_a_gpus_memory_is_not_for_ordinary_pods(make_node):
+    node = make_node("grace-2s-34numa-144", STATIC)
+    assert "NotEnoughMemory" in node.run(make_pod("huge", 2, memory=1000 * GI)).refusals["app"]
+    assert node.run(make_pod("large", 2, memory=900 * GI)).mems() == cpus("0-1")
+
+
+@pytest.mark.parametrize("first", [0.2, 2], ids=["a shared sidecar", "an exclusive one"])
+@pytest.mark.parametrize("scope", ["container", "pod"])
+def test_a_sidecar_does_not_tie_the_pods_huge_pages_to_its_node(make_node, first, scope):
+    node = make_node(BIG, STATIC | STRICT | {"topologyManagerScope": scope})
+    tree = DeviceTree(node.host.root)
+    tree.interface("vf", tree.pci("0000:81:00.0", 1))
+    annotations = {"nri-cpuset/near.app": "vf"}
+    manifest = make_pod("db", 4, sidecars={"side": first}, scalars=PAGES, annotations=annotations)
+    assert where(node.run(manifest)) == ("1", "1")
+
+
+def test_under_pod_scope_a_resize_asks_for_its_own_size(make_node):
+    node = make_node(config=POD_SCOPE)
+    pod = node.run(make_pod("db", 12))
+    pod.resize(cpus=0.5)
+    node.run(make_pod("other", 8))
+    assert pod.resize(cpus=2), pod.refusals
+
+
+@pytest.mark.parametrize("config", [{}, STATIC], ids=["", "static memory"])
+def test_under_pod_scope_the_room_for_later_containers_is_kept(make_node, config):
+    node = make_node(BIG, POD_SCOPE | config)
+    node.run(make_pod("filler", 16))
+    pod = node.add(make_pod("db", {"one": 2, "two": 10}, init={"init": 1}, memory=20 * GI))
+    pod.start_container("init")
+    for name in ("one", "two"):
+        node.daemon.restart()
+        rival = node.run(make_pod("rival", 1, memory=30 * GI) if config else make_pod("rival", 6))
+        assert rival.refusals
+        rival.delete()
+        pod.stop_container("init")
+        assert pod.start_container(name), pod.refusals
+    assert status(node)["held"] == []
+
+
+def test_under_pod_scope_an_init_containers_size_is_not_kept_from_others(make_node):
+    node = make_node(config=POD_SCOPE)
+    node.run(make_pod("db", 2, init={"init": 12}))
+    assert len(node.run(make_pod("other", 13)).cpus()) == 13

@@ -1,0 +1,161 @@
+"""Pod-level resources, as kubelet sends them: no pod gets more than its total."""
+
+import pytest
+
+from nri_plugin.manifests.cri import Cfs
+from nri_plugin.simulation.pod import make_pod
+from tests.allocation.world import M16
+from tests.daemon.support import status, wait_until
+
+PERIOD = 100_000
+NO_QUOTAS = Cfs(enabled=False)
+
+
+def exclusive(node):
+    rows = status(node)["containers"]
+    return {each["container"]: each["cpus"] for each in rows if each["exclusive"]}
+
+
+def degraded(node):
+    return [each["container"] for each in status(node)["containers"] if each["problem"]]
+
+
+def restart(node, keep_store=True):
+    node.daemon.stop()
+    for path in () if keep_store else (*node.run_dir.glob("state.db*"), *node.state_dir.glob("*")):
+        path.unlink()
+    node.daemon.start()
+
+
+@pytest.mark.parametrize(
+    ("containers", "pinned"),
+    [
+        pytest.param({"app": 2, "side": None}, {"app": 2}, id="the sidecar comes second"),
+        pytest.param({"side": None, "app": 2}, {"app": 2}, id="a guess is taken back"),
+        pytest.param({"side": None, "app": 3.5}, {}, id="beside a fraction nobody is pinned"),
+        pytest.param({"side": None, "app": 4}, {"app": 4}, id="its own memory tells the app"),
+        pytest.param({"a": None, "b": None, "app": 1}, {"app": 1}, id="two without resources"),
+        pytest.param({"app": (1, 2)}, {}, id="a limit above the request"),
+        pytest.param({"app": (1, None)}, {}, id="a request and an inherited limit"),
+        pytest.param({"app": 2, "side": (1, None)}, {"app": 2}, id="a neighbour that may burst"),
+    ],
+)
+@pytest.mark.parametrize("daemon", ["running", "away"])
+def test_only_own_whole_cpus_are_exclusive_and_the_pod_keeps_its_quota(
+    make_node, containers, pinned, daemon
+):
+    node = make_node(start=daemon == "running")
+    pod = node.run(make_pod("p", containers, pod_cpus=4))
+    if daemon == "away":
+        node.daemon.start()
+    placed = exclusive(node)
+    assert {name: len(pod.cpus(name)) for name in placed} == pinned
+    for keep_store in (True, False):
+        assert (exclusive(node), degraded(node)) == (placed, [])
+        assert node.cgroups.quota(pod.cgroup) == 4 * PERIOD
+        assert all(pod.cpus(name) == node.shared_cpus() for name in containers.keys() - placed)
+        restart(node, keep_store)
+    assert exclusive(node) == placed
+
+
+def test_three_such_pods_fit_where_their_totals_do(node):
+    pods = [node.run(make_pod(name, {"side": None, "app": 2}, pod_cpus=4)) for name in "abc"]
+    assert [len(pod.cpus()) for pod in pods] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "total", [4, 6], ids=["as created", "after a resize that we never heard of"]
+)
+def test_a_debug_container_runs_shared_and_the_quota_goes_with_it(node, total):
+    annotations = {"nri-cpuset/exclusive": "required"}
+    pod = node.run(make_pod("p", {"one": 2, "two": 2}, pod_cpus=4, annotations=annotations))
+    before = exclusive(node)
+    assert pod.quota("one") is None
+    pod.resize_pod(cpus=total)
+    assert pod.debug()
+    assert (exclusive(node), pod.cpus("debugger")) == (before, node.shared_cpus())
+    assert pod.quota("one") == total * PERIOD
+    pod.stop_container("debugger")
+    assert pod.quota("one") is None
+
+
+def test_a_sidecar_is_not_pinned_while_the_app_is_down(node):
+    pod = node.run(make_pod("p", {"side": None, "app": 2}, pod_cpus=4))
+    before = pod.cpus()
+    pod.stop_container("app")
+    pod.restart("side")
+    assert exclusive(node) == {}
+    pod.start()
+    assert pod.cpus() == before
+
+
+@pytest.mark.parametrize("change", [{"cpus": 4}, {"memory": 1 << 30}], ids=["cpus", "memory"])
+@pytest.mark.parametrize("cfs", [Cfs(), NO_QUOTAS], ids=["quotas", "no quotas"])
+def test_a_restart_after_a_pod_level_resize_moves_nothing(make_node, change, cfs):
+    node = make_node(cfs=cfs)
+    pod = node.run(make_pod("p", None, pod_cpus=2))
+    first = pod.cpus()
+    assert pod.resize_pod(**change)
+    resized = pod.cpus()
+    assert (len(resized), first <= resized) == (change.get("cpus", 2), True)
+    for keep_store in (True, False):
+        restart(node, keep_store)
+        assert (pod.cpus(), pod.quota()) == (resized, None)
+
+
+def test_a_restart_keeps_the_resized_quota_of_a_pod_that_needs_one(node):
+    pod = node.run(make_pod("p", {"one": None, "two": None}, pod_cpus=2))
+    pod.resize_pod(cpus=4)
+    for keep_store in (True, False):
+        restart(node, keep_store)
+        assert (len(pod.cpus("one")), pod.quota("one")) == (4, 4 * PERIOD)
+        assert (list(exclusive(node)), degraded(node)) == (["one"], ["two"])
+
+
+def test_a_container_that_may_burst_is_not_pinned_by_a_resize_and_a_restart(node):
+    pod = node.run(make_pod("p", (1, None), pod_cpus=4))
+    pod.resize_pod(cpus=6)
+    restart(node)
+    assert (pod.cpus(), pod.quota()) == (M16.online, 6 * PERIOD)
+
+
+def test_a_container_whose_inherited_limit_grows_past_its_request_joins_the_pool(node):
+    pod = node.run(make_pod("p", (2, None), pod_cpus=2))
+    assert len(pod.cpus()) == 2
+    pod.resize_pod(cpus=4)
+    assert (pod.cpus(), pod.quota()) == (M16.online, 4 * PERIOD)
+
+
+def test_without_quotas_a_pod_level_shrink_is_read_from_the_pods_cgroup(make_node):
+    node = make_node(cfs=NO_QUOTAS)
+    pod = node.run(make_pod("p", None, pod_cpus=6))
+    first = pod.cpus()
+    pod.resize_pod(cpus=2)
+    wait_until(lambda: len(pod.cpus()) == 2)
+    assert pod.cpus() <= first
+
+
+def test_without_quotas_a_shrink_to_almost_nothing_gives_the_cpus_back(make_node):
+    node = make_node(cfs=NO_QUOTAS)
+    pod = node.run(make_pod("p", 6))
+    pod.resize(cpus=0.001)
+    wait_until(lambda: pod.cpus() == M16.online)
+
+
+def test_without_quotas_a_container_with_only_a_request_runs_shared(make_node):
+    node = make_node(cfs=NO_QUOTAS)
+    assert node.run(make_pod("p", (1, None), pod_cpus=4)).cpus() == M16.online
+
+
+@pytest.mark.parametrize("cfs", [Cfs(), NO_QUOTAS, Cfs(period_us=10_000)], ids=str)
+def test_an_ordinary_pod_is_never_taken_for_one_with_pod_level_resources(make_node, cfs):
+    node = make_node(cfs=cfs)
+    pod = node.run(make_pod("p", {"one": 2, "two": 1}, init={"init": 3}, sidecars={"tiny": 0.001}))
+    for name in ("one", "two"):
+        pod.resize(name, cpus=4)
+    pod.debug()
+    placed = exclusive(node)
+    for keep_store in (True, False):
+        restart(node, keep_store)
+        assert (exclusive(node), degraded(node)) == (placed, [])
+        assert [(len(pod.cpus(name)), pod.quota(name)) for name in placed] == [(4, None)] * 2
