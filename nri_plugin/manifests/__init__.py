@@ -1,6 +1,7 @@
 """Pods as people write them."""
 
-from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role
+from nri_plugin.allocation.shape import Role
+from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.manifests.reader import read_pods
 
-__all__ = ["ContainerManifest", "PodManifest", "Role", "read_pods"]
+__all__ = ["ContainerManifest", "PodManifest", "read_pods"]

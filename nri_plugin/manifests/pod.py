@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 
+from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.placement.resources import CPU, MEMORY, NOTHING, Resources, pod_need
-
-
-class Role(Enum):
-    INIT = "init"
-    SIDECAR = "sidecar"
-    APP = "app"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +16,8 @@ class ContainerManifest:
     requests: Resources = NOTHING
     limits: Resources = NOTHING
     role: Role = Role.APP
+    restarts_to_resize: bool = False
+    """Its `resizePolicy` for CPUs is `RestartContainer`."""
 
 
 @dataclass(frozen=True, slots=True)

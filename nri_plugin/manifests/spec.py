@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from nri_plugin.allocation.shape import Role
 from nri_plugin.config import values
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
-from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role
+from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.manifests.templates import Template
 from nri_plugin.placement.quantity import format_bytes
 from nri_plugin.placement.resources import CPU, HUGEPAGES, MEMORY, Resources
@@ -114,7 +115,12 @@ def _container(field: Field, role: Role, unnamed: str = "") -> ContainerManifest
         if _NATIVE not in name and limits.get(name) != amount:
             raise field["resources"].error(f"needs a limit for {name} that equals its request")
     name = unnamed if unnamed and not field["name"] else read_name(field["name"])
-    return ContainerManifest(name, resources_of(requests), resources_of(limits), role)
+    restarts = any(
+        (each["resourceName"].text.casefold(), each["restartPolicy"].text.casefold())
+        == (CPU, "restartcontainer")
+        for each in field["resizePolicy"].elements()
+    )
+    return ContainerManifest(name, resources_of(requests), resources_of(limits), role, restarts)
 
 
 def _sections(resources: Field) -> tuple[dict[str, int], dict[str, int]]:

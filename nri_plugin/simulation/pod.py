@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.manifests.cri import (
     DEFAULT_CFS,
@@ -17,7 +18,7 @@ from nri_plugin.manifests.cri import (
     linux_resources,
     pod_sandbox,
 )
-from nri_plugin.manifests.pod import ContainerManifest, PodManifest, Role, overlaid
+from nri_plugin.manifests.pod import ContainerManifest, PodManifest, overlaid
 from nri_plugin.placement.resources import NOTHING, Resources
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation.cgroups import kernel_page_size

@@ -1,0 +1,37 @@
+"""A pod as its spec describes it, with what the runtime does not show."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from nri_plugin.allocation.workload import Size
+
+
+class Role(StrEnum):
+    INIT = "init"
+    SIDECAR = "sidecar"
+    APP = "app"
+
+
+class ContainerShape(NamedTuple):
+    name: str
+    role: Role
+    size: Size
+    """As the runtime will show it, with its limit as a quota."""
+    inherits: bool
+    """It has no CPU request or limit of its own, so its size is its pod's."""
+    hugepages: Mapping[str, int]
+    restarts_to_resize: bool
+    """A change of its CPUs restarts it."""
+
+
+class PodShape(NamedTuple):
+    containers: tuple[ContainerShape, ...]
+    """In the order in which they start. Debug containers are not among them."""
+    millicpus: int
+    """The most that the pod requests at any one time."""
+
+    def container(self, name: str) -> ContainerShape | None:
+        return next((each for each in self.containers if each.name == name), None)
