@@ -88,6 +88,7 @@ class UnknownCgroups:
     def _grace(self, path: str) -> int:
         """Return how many rounds a cgroup may stay unknown.
 
-        A sandbox, which has the least weight, is reported only once its network is up.
+        A sandbox is reported only once its network is up. It comes first, and has least weight.
         """
-        return _SANDBOX_GRACE if self._cgroups[path].weight == "1" else 1
+        is_alone = all(each == path for each in self._cgroups.each_child(parent(path)))
+        return _SANDBOX_GRACE if is_alone or self._cgroups[path].weight == "1" else 1

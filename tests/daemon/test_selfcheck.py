@@ -70,10 +70,11 @@ def test_unreported_creations_and_removals_are_noticed(node):
     assert metric(node, "allocation_events_total", 'event="pinned_late"') == 1
 
 
-def test_a_sandbox_that_is_slow_to_start_causes_no_reconnection(node):
+@pytest.mark.parametrize("weight", [1, pytest.param(100, id="before runc sets its weight")])
+def test_a_sandbox_that_is_slow_to_start_causes_no_reconnection(node, weight):
     with node.runtime.withholding(NriEvent.RunPodSandbox):
         pod = node.add(make_pod("slow", 2))
-    node.cgroups.write(pod.sandbox.pause_cgroup, "cpu.weight", 1)
+    node.cgroups.write(pod.sandbox.pause_cgroup, "cpu.weight", weight)
     wait_for_rounds(node, 3)
     assert (node.port.sessions, node.port.connected) == (1, True)
 

@@ -108,7 +108,7 @@ def has_gadget(node, pod, name="app"):
 
 
 @pytest.mark.every_suite
-def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node):
+def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node, suite):
     runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked"}
     text = json.dumps(runtime_class | {"metadata": {"name": "hooked"}})
     node.kubectl("apply", "--validate=false", "--filename=-", text=text)
@@ -134,5 +134,6 @@ def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node):
     # A reload writes over what is no property, and the daemon has that back before any self-check.
     node.sh("systemctl daemon-reload")
     eventually(lambda: db.cpus("proxy") == pool and late.quotas() == ["max", "max"])
-    assert not has_gadget(node, db), "a reload takes it from a scope that we never write"
+    # We never write this scope. systemd 257 leaves its device filter alone at a reload.
+    assert has_gadget(node, db) == (suite == "trixie")
     assert (len(late.cpus()), node.metric("drift_repairs_total")) == (2, 0)
