@@ -9,8 +9,8 @@ SOURCE = Path(__file__).parents[1] / "nri_plugin"
 PURE_LAYERS = "errors parsing topology placement wording allocation".split()
 LAYERS = [
     *PURE_LAYERS,
-    *"pacing protos config nri manifests host enforcement engine kube devices monitoring control".split(),
-    *"daemon setup simulation cli __main__".split(),
+    *"pacing protos config nri manifests host enforcement engine kube devices".split(),
+    *"monitoring control daemon setup simulation cli __main__".split(),
 ]
 HARMLESS = set(
     "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fnmatch "

@@ -1,6 +1,5 @@
 """Pods as people write them."""
 
-from nri_plugin.allocation.shape import Role
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.manifests.reader import read_pods
 
