@@ -132,7 +132,7 @@ def test_a_cpuset_outside_its_ancestors_shows_as_an_overlap_and_no_ancestor_is_w
     wait_until(lambda: metric(node, "last_self_check_timestamp_seconds"))
     wait_for_rounds(node, 1)
     # Unless it has been given other CPUs by now, it runs on all of those.
-    assert metric(node, "overlapping_cpus") == len(pod.cpus() & node.shared_cpus())
+    wait_until(lambda: metric(node, "overlapping_cpus") == len(pod.cpus() & node.shared_cpus()))
     assert node.cgroups.read("kubelet.slice", "cpuset.cpus") == str(rest)
 
 
