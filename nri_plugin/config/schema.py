@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -19,6 +20,7 @@ from nri_plugin.topology.cpuset import CpuSet
 
 DEFAULT_PATH = Path("/etc/nri-cpuset/config.yaml")
 MAX_BYTES = 1 << 20
+SERVICE_ACCOUNT = "serviceAccount"
 
 
 class HostIsolation(StrEnum):
@@ -47,6 +49,9 @@ class Config:
     host_root: Path = Path("/")
     kubelet_root: Path = Path("/var/lib/kubelet")
     kubelet_config: Path = Path("/var/lib/kubelet/config.yaml")
+    kubeconfig: Path | str | None = None
+    """SERVICE_ACCOUNT, or a file by the host's name for it, since its links may change."""
+    node_name: str = ""
     state_dir: Path = Path("/var/lib/nri-cpuset")
     run_dir: Path = Path("/run/nri-cpuset")
     metrics_address: tuple[str, int] | None = ("127.0.0.1", 9437)
@@ -78,6 +83,21 @@ class Key:
     """Its comment in the config that `install` writes."""
     example: object = None
     """The value that this config shows, commented out, where kubelet has no such setting."""
+
+
+def _kubeconfig(value: object) -> Path | str:
+    if values.text(value).casefold() == SERVICE_ACCOUNT.casefold():
+        return SERVICE_ACCOUNT
+    if not (path := values.path(value)).is_absolute():
+        raise ValueError(f"expected an absolute path or {SERVICE_ACCOUNT}, not {str(path)[:80]!r}")
+    return path
+
+
+def _node_name(value: object) -> str:
+    name = values.text(value).lower()
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", name):
+        raise ValueError(f"expected a name that `kubectl get nodes` shows, not {name[:80]!r}")
+    return name
 
 
 _BY_AMOUNT = Key(
@@ -149,6 +169,14 @@ KEYS: Mapping[str, Key] = {
         values.path, "kubelet_root", needs_restart=True, note="kubelet's --root-dir."
     ),
     "kubeletConfig": Key(values.path, "kubelet_config"),
+    "kubeconfig": Key(
+        _kubeconfig,
+        "kubeconfig",
+        needs_restart=True,
+        note="Credentials for the Kubernetes API, which tells us of whole pods.",
+        example="/etc/kubernetes/kubelet.conf",
+    ),
+    "nodeName": Key(_node_name, "node_name", needs_restart=True),
     "stateDir": Key(values.path, "state_dir", needs_restart=True),
     "runDir": Key(values.path, "run_dir", needs_restart=True),
     "metricsAddress": Key(

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class ApiHealth:
+    troubles: dict[str, str] = field(default_factory=dict)
+    """What fails at present, such as `watching pods`, and why."""
+    failures: int = 0
+    late_pods: int = 0
+    """Pods whose spec did not come while a reply waited for it."""
 
 
 @dataclass(slots=True)
@@ -16,3 +25,5 @@ class Health:
     """When the last self-check ended, in seconds since the epoch."""
     config_rejected: bool = False
     """The last reload failed, and the config before it is in force."""
+    api: ApiHealth | None = None
+    """None without a `kubeconfig`."""

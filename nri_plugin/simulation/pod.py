@@ -86,10 +86,11 @@ class Pod:
         devices: Mapping[str, Sequence[Device]] | None = None,
         cfs: Cfs = DEFAULT_CFS,
         gvisor: bool = False,
+        uid: str = "",
     ) -> None:
         self.manifest = manifest
         """What kubelet has allocated, which includes a size that the plugin refuses."""
-        self.uid = str(uuid.UUID(runtime.new_id()[:32]))
+        self.uid = uid or str(uuid.UUID(runtime.new_id()[:32]))
         self.cgroup = runtime.cgroups.pod_cgroup(manifest.qos, self.uid)
         self.containers: dict[str, Container] = {}
         """The latest of each name."""

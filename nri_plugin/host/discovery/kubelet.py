@@ -74,6 +74,7 @@ class KubeletService:
     """The data directory of k3s or RKE2, which also run containerd."""
     rancher_arguments: Sequence[str] = ()
     """The flags that k3s or RKE2 is told to pass to kubelet."""
+    rancher_node_name: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +90,8 @@ class Kubelet:
     """Its `--root-dir`, if it has one."""
     missing_file: str
     """The `--config` that it names, if that file is not there."""
+    kubeconfig: str = ""
+    """The file with its credentials, which TLS bootstrap may not have written yet."""
 
     def is_off(self, key: str) -> bool:
         """Say whether a setting that is on by default has been turned off."""
@@ -106,13 +109,12 @@ def find_service(host: HostFiles) -> KubeletService:
 
 def find_kubelet(host: HostFiles, service: KubeletService, default_file: str) -> Kubelet | None:
     """Read the settings of the running kubelet, else of its unit, else of the usual files."""
-    process = find_process(host, "kubelet")
-    missing = ""
+    arguments, missing = kubelet_arguments(host, service), ""
+    kubeconfig = flag_value(arguments, "--kubeconfig")
     if service.rancher_dir:
         files = _rancher_files(host, service.rancher_dir, service.rancher_arguments)
-        arguments = process.arguments if process else service.rancher_arguments
+        kubeconfig = kubeconfig or f"{service.rancher_dir}/agent/kubelet.kubeconfig"
     else:
-        arguments = process.arguments if process else _unit_arguments(host, service.unit)
         if arguments:
             file, directory = (flag_value(arguments, name) for name in ("--config", "--config-dir"))
         else:
@@ -135,7 +137,14 @@ def find_kubelet(host: HostFiles, service: KubeletService, default_file: str) ->
         if (given := flag_values(arguments, flag))
     }
     root = flag_value(arguments, "--root-dir")
-    return Kubelet(settings | flags, contents, frozenset(flags), root, missing)
+    return Kubelet(settings | flags, contents, frozenset(flags), root, missing, kubeconfig)
+
+
+def kubelet_arguments(host: HostFiles, service: KubeletService) -> Sequence[str]:
+    """Return the flags of the running kubelet, or else those that it will be started with."""
+    if process := find_process(host, "kubelet"):
+        return process.arguments
+    return service.rancher_arguments if service.rancher_dir else _unit_arguments(host, service.unit)
 
 
 def _unit_arguments(host: HostFiles, unit: str) -> list[str]:
@@ -169,17 +178,20 @@ def _rancher_service(host: HostFiles, unit: str) -> KubeletService:
     main = flag_value(command, "--config", "-c") or f"/etc/rancher/{product}/config.yaml"
     data_dir = f"/var/lib/rancher/{product}"
     arguments: list[str] = []
+    name = ""
     for file in host.glob(main) + sorted(
         host.glob(f"{main}.d/*.yaml") + host.glob(f"{main}.d/*.yml")
     ):
         content = read_settings(host.ours(file), _rancher_repeat)
         data_dir = str(content.get("data-dir", data_dir))
+        name = str(content.get("node-name") or name)
         if "kubelet-arg" in content:
             arguments = _strings(content["kubelet-arg"])
         arguments += _strings(content.get("kubelet-arg+"))
     arguments += flag_values(command, "--kubelet-arg")
     data_dir = flag_value(command, "--data-dir", "-d") or data_dir
-    return KubeletService(unit, data_dir, [f"--{each.lstrip('-')}" for each in arguments])
+    name = flag_value(command, "--node-name") or name
+    return KubeletService(unit, data_dir, [f"--{each.lstrip('-')}" for each in arguments], name)
 
 
 def _rancher_repeat(key: str, earlier: object, later: object) -> object:

@@ -1,0 +1,98 @@
+"""Reading a kubeconfig: which server it names, and how it logs in there."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from nri_plugin.config.paths import HostPaths
+from nri_plugin.config.schema import MAX_BYTES
+from nri_plugin.config.userfile import read_bounded
+from nri_plugin.errors import UserError
+
+SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+_FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    """A kubeconfig's current cluster and user. Their files are named as this process opens them."""
+
+    cluster: dict[str, Any]
+    user: dict[str, Any]
+
+    @property
+    def runs_program(self) -> bool:
+        return "exec" in self.user or "auth-provider" in self.user
+
+    @property
+    def files(self) -> list[Path]:
+        both = self.cluster | self.user
+        return [Path(both[key]) for key in _FILE_KEYS if key in both]
+
+
+class _Context(msgspec.Struct):
+    cluster: str = ""
+    user: str = ""
+
+
+class _Entry(msgspec.Struct):
+    name: str
+    context: _Context = msgspec.field(default_factory=_Context)
+    cluster: dict[str, Any] = {}
+    user: dict[str, Any] = {}
+
+
+class _File(msgspec.Struct, rename="kebab"):
+    current_context: str = ""
+    contexts: list[_Entry] | None = None
+    clusters: list[_Entry] | None = None
+    users: list[_Entry] | None = None
+
+
+def read_login(host: HostPaths, name: Path) -> Login:
+    """Read the host's kubeconfig `name`, or raise UserError. Links are followed anew each time."""
+    try:
+        file = msgspec.convert(yaml.safe_load(read_bounded(host.ours(name), MAX_BYTES)), _File)
+    except (yaml.YAMLError, RecursionError):
+        # The parser's message quotes the line, which may hold a secret.
+        raise UserError(f"{name} is not valid YAML") from None
+    except msgspec.ValidationError as error:
+        raise UserError(f"{name} is not a kubeconfig: {error}") from error
+
+    def entry(kind: str, entries: list[_Entry] | None, wanted: str) -> _Entry:
+        for each in entries or ():
+            if each.name == wanted:
+                return each
+        raise UserError(f"{name} has no {kind} {wanted!r}")
+
+    def located(section: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: str(host.ours(name.parent / str(value))) if key in _FILE_KEYS else value
+            for key, value in section.items()
+            if value
+        }
+
+    context = entry("current context", file.contexts, file.current_context).context
+    cluster = located(entry("cluster", file.clusters, context.cluster).cluster)
+    if "server" not in cluster:
+        raise UserError(f"{name} names no server")
+    return Login(cluster, located(entry("user", file.users, context.user).user))
+
+
+def service_account_login() -> Login:
+    """Return the login of the pod in which we run, or raise UserError."""
+    address, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
+    if not (address and port):
+        raise UserError("kubeconfig is serviceAccount, but KUBERNETES_SERVICE_HOST is not set")
+    server = f"https://[{address}]:{port}" if ":" in address else f"https://{address}:{port}"
+    return Login(
+        {"server": server, "certificate-authority": str(SERVICE_ACCOUNT_DIR / "ca.crt")},
+        {"tokenFile": str(SERVICE_ACCOUNT_DIR / "token")},
+    )

@@ -1,0 +1,101 @@
+"""The clients for one set of credentials. Importing this loads lightkube, so do it in a thread."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import anyio._backends._asyncio  # noqa: F401  The first request would import it, on the loop.
+import httpx2
+import msgspec
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.config import client_adapter
+from lightkube.config.models import Cluster, User
+
+from nri_plugin.config.kubeconfig import Login
+from nri_plugin.errors import UserError
+
+TIMEOUT_S = 10.0
+FAILURES = (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError)
+"""What a request raises when the fault is not in our code."""
+
+
+class Connection:
+    """Holds lightkube's client, and a plain one with the same credentials for lists and watches.
+
+    lightkube's own watch never times out, takes no bookmarks, and decodes every field.
+    """
+
+    def __init__(self, login: Login) -> None:
+        for file in login.files:
+            if not file.exists():
+                raise UserError(f"cannot read {file}: it does not exist")
+        try:
+            cluster, user = (
+                msgspec.convert(login.cluster, Cluster),
+                msgspec.convert(login.user, User),
+            )
+            config = KubeConfig.from_one(cluster=cluster, user=user).get()
+            assert config
+            timeout = httpx2.Timeout(TIMEOUT_S)
+            self.client = AsyncClient(
+                config, timeout=timeout, field_manager="nri-cpuset", trust_env=False
+            )
+            parameters = client_adapter.ConnectionParams(timeout, trust_env=False)
+            self._http = client_adapter.AsyncClient(config, parameters)
+        except (*FAILURES, ValueError, TypeError, httpx2.InvalidURL) as error:
+            raise UserError(f"the credentials cannot be used: {error}") from error
+        self.users = 0
+
+    async def get(self, path: str, query: Mapping[str, str | int]) -> bytes:
+        async with asyncio.timeout(3 * TIMEOUT_S):
+            response = await self._http.get(path, params=query)
+        await _check(response)
+        return response.content
+
+    @asynccontextmanager
+    async def lines(
+        self, path: str, query: Mapping[str, str | int], seconds: float
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Open a stream that the server should end within `seconds`, and yield its lines."""
+        timeout = httpx2.Timeout(TIMEOUT_S, read=None)
+        async with (
+            asyncio.timeout(TIMEOUT_S) as limit,
+            self._http.stream("GET", path, params=query, timeout=timeout) as response,
+        ):
+            await _check(response)
+            limit.reschedule(asyncio.get_running_loop().time() + seconds + TIMEOUT_S)
+            yield _lines(response)
+
+    async def close(self) -> None:
+        await self.client.close()
+        await self._http.aclose()
+
+
+def explain(error: BaseException) -> tuple[int, str]:
+    """Return the HTTP status of one of FAILURES, or 0, and what went wrong."""
+    if isinstance(error, ApiError):
+        status = error.response.status_code if error.response else error.status.code or 0
+        return status, f"{status}: {error.status.message}"
+    if isinstance(error, TimeoutError | httpx2.TimeoutException):
+        return 0, "the server did not answer in time"
+    return 0, str(error) or f"the connection failed ({type(error).__name__})"
+
+
+async def _check(response: httpx2.Response) -> None:
+    if not response.is_success:
+        await response.aread()
+        raise ApiError(response.request, response)
+
+
+async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
+    # `aiter_lines` also splits at Unicode's line ends, which a pod's text may hold.
+    pending = bytearray()
+    async for chunk in response.aiter_bytes():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            line = bytes(pending + end)
+            pending.clear()
+            yield line
+        pending += rest
