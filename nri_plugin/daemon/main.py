@@ -18,6 +18,7 @@ from nri_plugin.config.schema import load_config
 from nri_plugin.control.server import Control
 from nri_plugin.daemon import selfcheck, supervisor, watch
 from nri_plugin.daemon.boot_recorder import BootRecorder, expected_pods
+from nri_plugin.daemon.cluster import Cluster
 from nri_plugin.daemon.handlers import Handlers
 from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.enforcer import Enforcer
@@ -87,6 +88,7 @@ class Daemon:
         self._boot_recorder = BootRecorder(config.state_dir)
         engine.subscribe(self._boot_recorder.note)
         self._control = Control(engine, self._locator, self._monitor)
+        self._cluster = Cluster(engine) if config.kubeconfig else None
         handlers = Handlers(engine, self._locator, self._synchronized)
         self._session = Session(config.nri_socket, handlers, self._monitor.observe)
         self._check = selfcheck.SelfCheck(engine, self._resynchronize)
@@ -156,9 +158,11 @@ class Daemon:
             log.warning("no runtime after %gs; not holding kubelet up any longer", READY_WITHIN_S)
             supervisor.notify("STATUS=waiting for the runtime")
         supervisor.notify("READY=1")
-        # These load gRPC, which would have slowed the reply to the first Synchronize.
+        # These load gRPC and lightkube, which would have slowed the reply to the first Synchronize.
         self._locator.start()
         self._pod_resources.start()
+        if self._cluster:
+            await self._cluster.run()
 
     async def _check_self(self) -> None:
         # Rests let the runtime have our CPU, but each costs a wake-up.

@@ -11,7 +11,7 @@ class ApiHealth:
     """What fails at present, such as `watching pods`, and why."""
     failures: int = 0
     late_pods: int = 0
-    """Pods whose spec did not come while a reply waited for it."""
+    """Pods whose spec was not there in time for a reply."""
 
 
 @dataclass(slots=True)

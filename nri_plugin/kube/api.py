@@ -26,9 +26,12 @@ if TYPE_CHECKING:
 
     from nri_plugin.kube.connection import Connection
 
-PAGE = 25
-WATCH_S = 60
-"""A watch is renewed after one to two times this, which is how a silent server is found out."""
+PAGE = 10
+WATCH_S = 25
+"""A watch is renewed after one to two times this, before a load balancer cuts it for being idle.
+
+That is also how a silent server is found out.
+"""
 LONGEST_PAUSE_S = 30.0
 
 _CREDENTIALS = "reading the credentials"
@@ -148,6 +151,10 @@ class Api:
                     continue
             await asyncio.sleep(next(pauses))
 
+    def cannot_watch(self, resource: Resource[_T]) -> bool:
+        """Say whether it is known that no news of `resource` will come for now."""
+        return not self.health.troubles.keys().isdisjoint((_CREDENTIALS, resource.watching))
+
     async def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection and not connection.users:
@@ -166,8 +173,7 @@ class Api:
             if failure.status in harmless:
                 self._succeeded(doing)
             else:
-                self.health.failures += 1
-                self._failed(doing, str(failure))
+                self.failed(doing, str(failure))
             # A certificate that TLS rejects can look like any other broken connection.
             if failure.status in (0, 401, 403) and connection is self._connection:
                 self._connection = None
@@ -185,7 +191,7 @@ class Api:
                 try:
                     self._connection = await asyncio.to_thread(self._load)
                 except (UserError, OSError) as error:
-                    self._failed(_CREDENTIALS, str(error))
+                    self.failed(_CREDENTIALS, str(error))
                     await asyncio.sleep(_CREDENTIALS_POLL_S)
             self._succeeded(_CREDENTIALS)
             return self._connection
@@ -200,7 +206,9 @@ class Api:
 
         return Connection(login)
 
-    def _failed(self, doing: str, why: str) -> None:
+    def failed(self, doing: str, why: str) -> None:
+        """Count a failure, and keep it as a trouble for as long as it goes on."""
+        self.health.failures += 1
         why = " ".join(why[:400].split())
         if self.health.troubles.get(doing) != why:
             log.warning("Kubernetes API, %s: %r; trying again", doing, why)

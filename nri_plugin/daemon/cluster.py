@@ -1,0 +1,45 @@
+"""Everything that talks to the Kubernetes API, wired to the engine."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from nri_plugin.engine.engine import Engine
+from nri_plugin.kube.api import Api, back_off
+from nri_plugin.kube.pods import Pods
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    """The parts that need a `kubeconfig`. None of them loads the client before `run`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.api = Api(engine.config)
+        engine.health.api = self.api.health
+        self.pods = Pods(self.api)
+        self._chores: list[Callable[[], Awaitable[None]]] = [self.pods.run]
+
+    async def run(self) -> None:
+        """Wait for credentials, and with them the node's name. Then run every chore for good."""
+        try:
+            await self._keep_up(self.api.ready)
+            async with asyncio.TaskGroup() as group:
+                for chore in self._chores:
+                    group.create_task(self._keep_up(chore))
+        finally:
+            await self.api.close()
+
+    async def _keep_up(self, chore: Callable[[], Awaitable[None]]) -> None:
+        """Start a chore again if it raises. Pinning must go on, whatever the API brings."""
+        for attempt, pause in enumerate(back_off()):
+            try:
+                await chore()
+                return
+            except Exception as error:
+                if not attempt:
+                    log.exception("%s failed", chore.__qualname__)
+                self.api.failed(f"running {chore.__qualname__}", repr(error))
+            await asyncio.sleep(pause)

@@ -1,0 +1,126 @@
+"""What we keep of a Pod object, and how it is read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
+
+import msgspec
+
+from nri_plugin.allocation.shape import PodShape
+from nri_plugin.allocation.workload import Qos
+from nri_plugin.errors import UserError
+from nri_plugin.manifests.field import Field
+from nri_plugin.manifests.shape import shape_of
+from nri_plugin.manifests.spec import read_pod
+from nri_plugin.manifests.templates import Template
+
+CONDITION = "nri-cpuset/Exclusive"
+CPUS_ANNOTATION = "status.nri-cpuset/cpus"
+
+
+class PodCondition(msgspec.Struct, frozen=True, rename="camel"):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class KnownPod:
+    """A pod as the API server has it."""
+
+    api_uid: str
+    """For a static pod this is its mirror's, and not the one that NRI shows."""
+    namespace: str
+    name: str
+    shape: PodShape
+    qos: Qos
+    finished: bool
+    deleting: bool
+    condition: PodCondition | None
+    """Our own, CONDITION."""
+    cpus_annotation: str | None
+
+
+class Sighting(NamedTuple):
+    uid: str
+    """The one that NRI shows."""
+    pod: KnownPod | None
+    """None if its spec cannot be read."""
+
+
+def is_static(uid: str) -> bool:
+    """Say whether a uid is kubelet's hash of a file. The API server's own have dashes."""
+    return "-" not in uid
+
+
+def read_sighting(data: msgspec.Raw) -> Sighting:
+    """Read a Pod's JSON. Fields that are not declared below are skipped without being decoded."""
+    pod = msgspec.json.decode(data, type=_Pod)
+    metadata, notes = pod.metadata, pod.metadata.annotations
+    # Any author can write these annotations, so they must not lead to an ordinary pod's uid.
+    is_mirror = notes.mirror is not None and notes.hash and is_static(notes.hash)
+    uid = notes.hash if is_mirror else metadata.uid
+    template = Template(Field(None, metadata.name), Field(pod.spec, metadata.name), 1)
+    try:
+        manifest = read_pod(template, metadata.name, metadata.namespace)
+    except UserError:
+        return Sighting(uid, None)
+    known = KnownPod(
+        metadata.uid,
+        metadata.namespace,
+        metadata.name,
+        shape_of(manifest),
+        manifest.qos,
+        finished=pod.status.phase in ("Succeeded", "Failed"),
+        deleting=metadata.deletion_timestamp is not None,
+        condition=next((each for each in pod.status.conditions if each.type == CONDITION), None),
+        cpus_annotation=notes.cpus,
+    )
+    return Sighting(uid, known)
+
+
+class _Resources(TypedDict, total=False):
+    requests: dict[str, str]
+    limits: dict[str, str]
+
+
+class _Container(TypedDict, total=False):
+    name: str
+    resources: _Resources
+    restartPolicy: str
+    resizePolicy: list[dict[str, str]]
+
+
+class _Spec(TypedDict, total=False):
+    initContainers: list[_Container]
+    containers: list[_Container]
+    resources: _Resources
+    overhead: dict[str, str]
+
+
+class _Annotations(msgspec.Struct, frozen=True):
+    hash: str = msgspec.field(name="kubernetes.io/config.hash", default="")
+    mirror: str | None = msgspec.field(name="kubernetes.io/config.mirror", default=None)
+    cpus: str | None = msgspec.field(name=CPUS_ANNOTATION, default=None)
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    uid: str
+    namespace: str
+    name: str
+    annotations: _Annotations = _Annotations()
+    deletion_timestamp: str | None = None
+
+
+class _Status(msgspec.Struct, frozen=True):
+    phase: str = ""
+    conditions: tuple[PodCondition, ...] = ()
+
+
+class _Pod(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec
+    status: _Status = _Status()
