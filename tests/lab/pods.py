@@ -61,7 +61,8 @@ class Pod:
 
     def status(self, name="app"):
         status = self._status()
-        listed = status.get("containerStatuses", []) + status.get("initContainerStatuses", [])
+        kinds = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
+        listed = [each for kind in kinds for each in status.get(kind, [])]
         found = [each for each in listed if each["name"] == name]
         assert found, status
         return found[0]

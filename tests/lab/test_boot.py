@@ -11,23 +11,30 @@ pytestmark = pytest.mark.lab
 ISOLATED = {12, 13, 14, 15}
 
 
-def test_pods_are_pinned_from_the_start_after_a_reboot_and_isolcpus_works(node):
+def test_pods_start_on_the_same_cpus_after_a_reboot_and_isolcpus_works(node):
     # A static pod starts as soon as kubelet does, long before the API server is back.
     early = json.dumps(manifest("early", 2))
-    (db,) = node.run(manifest("db", 4))
+    # Placed afresh, `small` would fill the gap: the reserved CPU's sibling.
+    (gap,) = node.run(manifest("gap", 1))
+    assert gap.cpus() == {1}
+    db, *others = node.run(manifest("db", 4), manifest("cache", 2), manifest("small", 1))
+    node.delete(gap)
+    before = [pod.cpus() for pod in (db, *others)]
     node.undo.callback(node.drain)
     node.sh("systemctl stop kubelet")
     node.write("/etc/kubernetes/manifests/early.json", early)
 
     lab("reboot", "--kernel-args=isolcpus=12-15")
-    pods = [db.running(restarts=1), eventually(lambda: node.pod("early-lab")).running()]
+    pods = [pod.running(restarts=1) for pod in (db, *others)]
+    pods.append(eventually(lambda: node.pod("early-lab")).running())
     first = [pod.first_cpus() for pod in pods]
-    assert list(map(len, first)) == [4, 2]
-    assert not first[0] & first[1]
-    assert not (first[0] | first[1]) & ISOLATED
+    assert first[:-1] == before
+    taken = frozenset().union(*first)
+    assert (list(map(len, first)), len(taken)) == ([4, 2, 1, 2], 9)
+    assert not taken & ISOLATED
     for neighbour in node.neighbours():
         neighbour.running(restarts=1)
-    assert node.pool() == ALL - ISOLATED - first[0] - first[1]
+    assert node.pool() == ALL - ISOLATED - taken
     ready = int(node.service("ActiveEnterTimestampMonotonic"))
     assert ready < int(node.service("ExecMainStartTimestampMonotonic", "kubelet"))
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, NUMA
-from tests.lab.pods import container, manifest, sidecar
+from tests.lab.pods import IDLE, container, manifest, sidecar
 
 pytestmark = [pytest.mark.lab, pytest.mark.every_suite]
 
@@ -47,6 +47,35 @@ def test_cpus_are_exclusive_from_the_first_command_until_deletion(node):
     assert pod.status()["restartCount"] == 0
     node.delete(pod)
     eventually(lambda: node.pool() == ALL)
+
+
+def test_with_pod_level_resources_only_own_cpus_are_exclusive_and_the_quota_stays(node):
+    total = {"cpu": "4", "memory": "256Mi"}
+    resources = {"requests": total, "limits": total}
+    pair = [container("app", 2), container("second", 2)]
+    with_sidecar, debugged = node.run(
+        manifest("with-sidecar", 2, resources=resources, initContainers=[sidecar("proxy", None)]),
+        manifest("debugged", resources=resources, containers=pair),
+    )
+    own = [with_sidecar.first_cpus(), debugged.first_cpus(), debugged.first_cpus("second")]
+    pool = ALL.difference(*own)
+    assert (list(map(len, own)), len(pool)) == ([2, 2, 2], 10)
+    assert debugged.quotas() == ["max", "max"]
+
+    for pod in (with_sidecar, debugged):
+        debug = ["debug", pod.name, "--image=lab.test/busybox:1", "--container=debugger"]
+        node.kubectl(*debug, "--profile=general", "--", "sh", "-c", IDLE)
+    for pod in (with_sidecar, debugged):
+        eventually(lambda pod=pod: "running" in pod.status("debugger")["state"])
+
+    for disturb in ("true", "systemctl daemon-reload", "systemctl restart nri-cpuset"):
+        node.sh(disturb)
+        node.connected()
+        assert [with_sidecar.cpus(), debugged.cpus(), debugged.cpus("second")] == own, disturb
+        assert with_sidecar.cpus("proxy") == node.pool() == pool, disturb
+        for pod in (with_sidecar, debugged):
+            assert pod.cpus("debugger") == pool, disturb
+            assert pod.quotas() == ["400000", "max"], disturb
 
 
 def test_a_device_from_a_hook_outlasts_other_pods(node):
