@@ -8,9 +8,9 @@ from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.last_boot import give_up_waiting
 from nri_plugin.allocation.new_rules import follow_ancestors
 from nri_plugin.allocation.notice import withdraw_notice
-from nri_plugin.allocation.pod_level import measure_total, note_size
+from nri_plugin.allocation.pod_level import left_behind, measure_total, note_size
 from nri_plugin.allocation.pod_scope import release_rest
-from nri_plugin.allocation.reconcile import reconcile_size
+from nri_plugin.allocation.reconcile import reconcile_size, take_back_guesses
 from nri_plugin.allocation.resize import settle
 from nri_plugin.allocation.state import Pod
 from nri_plugin.allocation.workload import Qos
@@ -37,6 +37,8 @@ def catch_missed_events(books: Books, pod: Pod) -> None:
     elif spec.qos is Qos.GUARANTEED:
         _expire(books, pod)
         _follow_unseen_resize(books, pod)
+        if left_behind(books, pod):
+            take_back_guesses(books, pod, pod.containers.values())
         for container in list(pod.containers.values()):
             if probe.has_exited(container):
                 lifecycle.stop(books, container.spec.id)

@@ -37,8 +37,32 @@ def measure_total(books: Books, pod: Pod, sizes: Sequence[int] = ()) -> bool:
     return bool(possible)
 
 
+def left_behind(books: Books, pod: Pod) -> list[Container]:
+    """Return the containers, so far taken for sized, that show a larger total than the pod has now.
+
+    kubelet never resizes a debug container. Like any without resources, it has the pod's memory.
+    """
+    containers = pod.containers.values() if len(pod.containers) > 1 else ()
+    suspects = [
+        each
+        for each in containers
+        if each.claim and each.claim.sizing is Sizing.OWN and not each.spec.bare
+        if each.spec.size.memory >= pod.spec.total.memory
+    ]
+    possible = books.probe.pod_total(pod.spec) if suspects else ()
+    return [each for each in suspects if possible and _asks(each) > possible[-1]]
+
+
 def mark_inheritors(books: Books, pod: Pod, containers: Iterable[Container]) -> list[Container]:
     """Find those of a pod's live containers whose size is not their own. Return the newly found."""
+    found = left_behind(books, pod)
+    for each in found:
+        assert each.claim
+        each.claim.sizing = Sizing.INHERITED
+    return found + _mark_by_sum(books, pod, containers)
+
+
+def _mark_by_sum(books: Books, pod: Pod, containers: Iterable[Container]) -> list[Container]:
     sized = [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
     if len(sized) < 2:
         return [each for each in sized if _mark_without_quotas(pod, each)]

@@ -79,6 +79,24 @@ def test_a_debug_container_runs_shared_and_the_quota_goes_with_it(node, total):
     assert pod.quota("one") is None
 
 
+@pytest.mark.parametrize("app", [2, None], ids=["own CPUs", "the total"])
+def test_a_debug_container_that_shows_an_earlier_total_is_not_pinned_by_a_restart(node, app):
+    pod = node.run(make_pod("p", app, pod_cpus=8))
+    pod.debug()
+    pod.resize_pod(cpus=3)
+    before = exclusive(node)
+    restart(node, keep_store=False)
+    assert (exclusive(node), pod.quota()) == (before, 3 * PERIOD)
+
+
+def test_a_debug_container_that_was_pinned_on_a_guess_does_not_outlast_the_total(node):
+    pod = node.run(make_pod("p", None, pod_cpus=6))
+    assert not pod.resize_pod(cpus=3, fail=True)
+    pod.debug()
+    assert pod.resize_pod(cpus=0.5)
+    wait_until(lambda: node.shared_cpus() == M16.online)
+
+
 def test_a_sidecar_is_not_pinned_while_the_app_is_down(node):
     pod = node.run(make_pod("p", {"side": None, "app": 2}, pod_cpus=4))
     before = pod.cpus()
