@@ -4,9 +4,10 @@ from tests.lab.guest import eventually
 from tests.lab.node import ALL, NUMA
 from tests.lab.pods import IDLE, container, manifest, sidecar
 
-pytestmark = [pytest.mark.lab, pytest.mark.every_suite]
+pytestmark = pytest.mark.lab
 
 
+@pytest.mark.every_suite
 def test_cpus_are_exclusive_from_the_first_command_until_deletion(node):
     assert node.pool() == ALL
     (pod,) = node.run(manifest("db", 4, hostPID=True, initContainers=[sidecar("proxy", "200m")]))
@@ -78,6 +79,7 @@ def test_with_pod_level_resources_only_own_cpus_are_exclusive_and_the_quota_stay
             assert pod.quotas() == ["400000", "max"], disturb
 
 
+@pytest.mark.every_suite
 def test_a_device_from_a_hook_outlasts_other_pods(node):
     runtime_class = '{"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked",'
     runtime_class += '"metadata": {"name": "hooked"}}'
@@ -100,6 +102,7 @@ def test_a_device_from_a_hook_outlasts_other_pods(node):
     assert "not permitted" in hooked[0].exec(open_device, check=False).stderr
 
 
+@pytest.mark.every_suite
 def test_a_refusal_shows_in_kubectl_describe(node):
     node.configure(reservedSystemCPUs="0-3")
     (pod,) = node.create(manifest("large", 13))
