@@ -125,7 +125,17 @@ def _change_to(
     start = _without_broken_cores(books, container)
     if not (start.cpus or container.spec.mems):
         start = NO_GRANT  # Its memory is only booked, so it can come to wherever the CPUs are.
-    made = offer(books, container, size, count, start, keep=keep & start.cpus, take_held=take_held)
+    keep &= start.cpus
+    try:
+        made = offer(books, container, size, count, start, keep=keep, take_held=take_held)
+    except Refusal:
+        if count > len(before.cpus):
+            raise
+        # Memory that it already has, and that does not fit, is no reason to keep CPUs.
+        made = offer(
+            books, container, size._replace(memory=0), count, start, keep=keep, take_held=False
+        )
+        made = made._replace(grant=made.grant._replace(booking=start.booking))
     claim.notice = None
     accept(books, container, made)
     books.outdate_spec(container)

@@ -85,6 +85,18 @@ def test_reported_memory_nodes_are_the_cgroups_when_the_policy_changes(make_node
     check()
 
 
+@pytest.mark.parametrize(("size", "keeps"), [(1, 1), (0.5, 0)])
+def test_memory_that_outgrew_its_node_in_an_outage_keeps_no_cpus_from_others(
+    make_node, size, keeps
+):
+    node = make_node(BIG, STATIC | STRICT)
+    pod = node.run(make_pod("db", 12))
+    node.daemon.stop()
+    assert pod.resize(cpus=size, memory=65 * GI)
+    node.daemon.start()
+    assert len(BIG.online - node.shared_cpus()) == keeps
+
+
 def test_a_gpus_memory_is_not_for_ordinary_pods(make_node):
     node = make_node("grace-2s-34numa-144", STATIC)
     assert "NotEnoughMemory" in node.run(make_pod("huge", 2, memory=1000 * GI)).refusals["app"]
