@@ -255,6 +255,10 @@ class Pod:
     def is_running(self, name: str = "app") -> bool:
         return name in self.containers and self.containers[name].state is State.RUNNING
 
+    def applied(self, name: str = "app") -> ContainerManifest:
+        """Return the size that the runtime has applied to a container, with inherited limits."""
+        return self._actual[name]
+
     def cpus(self, name: str = "app") -> CpuSet:
         """Return the CPUs that the kernel lets a container's processes use."""
         return self._cgroups.effective_cpus(self._scope(name))

@@ -37,10 +37,10 @@ def with_prelude(node, code):
 
 
 @contextmanager
-def full_disk(node):
-    """No file of the daemon's can grow, its log included."""
+def full_disk(node, spare=0):
+    """No file of the daemon's can grow past `spare` bytes, its log and the cgroups' included."""
     limits = resource.prlimit(node.daemon.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(node.daemon.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+    resource.prlimit(node.daemon.pid, resource.RLIMIT_FSIZE, (spare, limits[1]))
     try:
         yield
     finally:

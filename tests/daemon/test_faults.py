@@ -9,12 +9,12 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.simulation.pod import make_pod
 from tests.allocation.world import M16
 from tests.daemon.support import wait_until, with_prelude
-from tests.faults import fault_run
+from tests.faults import KINDS, fault_run
 
 
 def test_a_short_fault_run():
-    counts = fault_run(events=5000, seed=1).counts
-    assert all(counts[fault] for fault in ("kills", "disconnects", "late", "failed updates"))
+    counts = fault_run(events=6000, seed=1).counts
+    assert [kind for kind in KINDS if not counts[kind]] == []
 
 
 DIE_AT = """
