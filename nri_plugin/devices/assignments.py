@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -35,6 +36,7 @@ _INVENTORY_SECONDS = 5.0
 _BACK_OFF_SECONDS = (0.01, 0.02, 0.04, 0.08, 0.15, 0.2, 0.3, 0.5)
 
 _Reply = TypeVar("_Reply", bound=Message)
+_T = TypeVar("_T")
 
 ByContainer = Mapping[str, tuple[Locality, ...]]
 """By container name, and under WHOLE_POD for all of them together."""
@@ -77,33 +79,31 @@ class Assignments:
 
     async def of(self, pod: PodSpec) -> ByContainer | None:
         """Find the nodes of a pod's devices, or None if kubelet does not list the pod."""
-        recorded = await self._recorded(pod)
+        recorded = await names_pod(self._checkpoint, pod)
         if not recorded and (self._registry.exists() or not self._kubelet.seen()):
             if recorded is not None:
                 return {}
             if self.ruled_out():
                 return None
-        listing = await self._fresh_listing()
-        found = [
-            _by_container(each)
-            for each in listing.pod_resources
-            if each.name == pod.name and each.namespace == pod.namespace
-        ]
-        if not found:
+        found = await self.listed(pod, _by_container)
+        if found is None:
             if recorded:
                 raise Unanswered("kubelet gave the pod devices, but does not list it yet")
             return None
+        self._devices_seen |= bool(found[WHOLE_POD])
+        return found
+
+    async def listed(self, pod: PodSpec, read: Callable[[api.PodResources], _T]) -> _T | None:
+        """Return what `read` makes of kubelet's entry for the pod, or None if it has none."""
+        listing = await self._fresh_listing()
+        found = [
+            read(each)
+            for each in listing.pod_resources
+            if each.name == pod.name and each.namespace == pod.namespace
+        ]
         if any(each != found[0] for each in found):
             raise Unanswered("kubelet still lists an earlier pod of the same name")
-        self._devices_seen |= bool(found[0][WHOLE_POD])
-        return found[0]
-
-    async def _recorded(self, pod: PodSpec) -> bool | None:
-        """Whether the checkpoint names the pod. None if there is none to read."""
-        if os.access(self._checkpoint, os.F_OK):
-            with suppress(OSError):
-                return pod.uid.encode() in await asyncio.to_thread(self._checkpoint.read_bytes)
-        return None
+        return found[0] if found else None
 
     async def _fresh_listing(self) -> api.ListPodResourcesResponse:
         """Wait for a List sent from now on: an older one may show an older pod of this name."""
@@ -152,6 +152,14 @@ class Assignments:
                 if error.code != "RESOURCE_EXHAUSTED" or not (pause := next(pauses, 0)):
                     raise Unanswered(f"kubelet's PodResources API failed with {error}") from None
             await asyncio.sleep(pause)
+
+
+async def names_pod(checkpoint: Path, pod: PodSpec) -> bool | None:
+    """Whether one of kubelet's checkpoints names the pod. None if there is none to read."""
+    if os.access(checkpoint, os.F_OK):
+        with suppress(OSError):
+            return pod.uid.encode() in await asyncio.to_thread(checkpoint.read_bytes)
+    return None
 
 
 def _by_container(pod: api.PodResources) -> ByContainer:

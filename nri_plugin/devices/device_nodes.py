@@ -40,6 +40,7 @@ class Devices:
 
     def __init__(self, host: HostPaths) -> None:
         self.sys = Path(os.path.realpath(host.ours("/sys")))
+        self.pci = self.sys / "bus/pci/devices"
         self._nvidia = host.ours("/proc/driver/nvidia/gpus")
 
     def inside(self, link: Path) -> Path | None:
@@ -50,6 +51,10 @@ class Devices:
     def node_of(self, entry: Path) -> NodeSet:
         """Return the node of the hardware behind a sysfs entry. Empty if it has none."""
         return self._hardware(entry)[1]
+
+    def node_of_pci(self, address: str) -> NodeSet | None:
+        """Return the node of a PCI device, or None if the host has no such device."""
+        return self.node_of(self.pci / address) if self.inside(self.pci / address) else None
 
     def localities(self, devices: Sequence[Device]) -> tuple[Locality, ...]:
         """Make one hint for each driver that a container has device nodes of."""
@@ -86,7 +91,7 @@ class Devices:
         if device.kind not in _KINDS:
             return []
         if _is_nvidia(device) and device.minor in gpus:
-            return [self.sys / "bus/pci/devices" / gpus[device.minor]]
+            return [self.pci / gpus[device.minor]]
         entry = self.sys / "dev" / _KINDS[device.kind] / f"{device.major}:{device.minor}"
         # sysfs knows a group's number even if the container has it under another name.
         if group := _VFIO_GROUP.fullmatch(str(self.inside(entry) or device.path)):

@@ -37,9 +37,14 @@ T = TypeVar("T")
 def normalized(text: str) -> str:
     """Return the name that a `near` value stands for, cut short if no device's is as long."""
     name = text.strip()[: _LONGEST_NAME + 1]
-    if address := _PCI_ADDRESS.fullmatch(name.lower()):
+    return pci_address(name) or name
+
+
+def pci_address(text: str) -> str | None:
+    """Spell a PCI address as sysfs does, or return None if the text is not one."""
+    if address := _PCI_ADDRESS.fullmatch(text.lower()):
         return address[0] if address[1] else f"0000:{address[0]}"
-    return name
+    return None
 
 
 class Missing(NamedTuple):
@@ -68,7 +73,6 @@ class Interfaces:
     def __init__(self, host: HostPaths) -> None:
         self._devices = Devices(host)
         self._net = self._devices.sys / "class/net"
-        self._pci = self._devices.sys / "bus/pci/devices"
         self._has_netlink = host.root == Path("/")
         self._links: dict[str, list[str]] = {}
         self._links_fresh_until = 0.0
@@ -95,9 +99,9 @@ class Interfaces:
             return await asyncio.to_thread(work, *arguments)
 
     def _pci_ports(self, address: str) -> list[NodeSet] | Missing:
-        if not self._devices.inside(self._pci / address):
-            return Missing("PCI device", address, names_in(self._pci))
-        return [self._devices.node_of(self._pci / address)]
+        if (nodes := self._devices.node_of_pci(address)) is None:
+            return Missing("PCI device", address, names_in(self._devices.pci))
+        return [nodes]
 
     async def _interface_ports(self, name: str) -> list[NodeSet] | Missing:
         names = await self._in_thread(self._names)

@@ -24,7 +24,9 @@ from nri_plugin.allocation.workload import (
 from nri_plugin.config.schema import Config
 from nri_plugin.devices.assignments import WHOLE_POD, Assignments, ByContainer, Unanswered
 from nri_plugin.devices.device_nodes import Devices, is_privileged
+from nri_plugin.devices.dra import DraDevices
 from nri_plugin.devices.interfaces import Interfaces, Missing, normalized
+from nri_plugin.kube.resource_slices import ResourceSlices
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Reason, Refusal
 
@@ -58,12 +60,15 @@ class _Lookup(NamedTuple):
 
 
 class Locator:
-    """Gathers a container's device hints from kubelet, its device nodes and `near`."""
+    """Gathers a container's device hints from kubelet, DRA, its device nodes and `near`."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
         """Replace it on a reload. Only the topology scope is read again."""
+        self.slices = ResourceSlices()
+        """Empty, unless the daemon has it follow the API server."""
         self._assignments = Assignments(config)
+        self._dra = DraDevices(config, self._assignments, self.slices)
         self._devices = Devices(config.host)
         self._interfaces = Interfaces(config.host)
         self._pods: dict[str, dict[_Question, _Lookup]] = {}
@@ -79,9 +84,11 @@ class Locator:
             for lookup in lookups.values():
                 lookup.task.cancel()
         self._pods.clear()
+        self._dra.close()
 
     def prefetch(self, pod: PodSpec, near: Iterable[str]) -> None:
         """Start looking up what the pod's containers will need."""
+        self._dra.prefetch(pod)
         with suppress(Refusal):  # `find` says it again, to a container.
             for question in self._questions(pod, (), near):
                 self._look_up(pod, question, ())
@@ -91,7 +98,9 @@ class Locator:
     ) -> DeviceHints | None:
         """Return the container's hints if all are at hand, or None if `find` must be awaited."""
         questions = self._questions(pod, container.devices, near)
-        if not questions:
+        if (claimed := self._dra.known(pod)) is None:
+            return None
+        if not questions and not claimed:
             return NO_HINTS
         lookups = self._pods.get(pod.uid, {})
         localities: tuple[Locality, ...] = ()
@@ -99,13 +108,14 @@ class Locator:
             if question not in lookups or (answer := lookups[question].answer) is None:
                 return None
             localities += self._share(answer, question, container)
-        return DeviceHints(localities)
+        return DeviceHints(localities + self._share(claimed, _KUBELET, container))
 
     async def find(
         self, pod: PodSpec, container: ContainerSpec, near: Sequence[str], timeout: float
     ) -> DeviceHints:
         """Gather the hints that come within the timeout. Raises Refusal for a bad `near`."""
         deadline = time.monotonic() + timeout
+        self._dra.prefetch(pod)
         lookups = {
             question: self._look_up(pod, question, container.devices)
             for question in self._questions(pod, container.devices, near)
@@ -128,11 +138,13 @@ class Locator:
                     localities += self._share(outcome or {}, question, container)
             elif not optional:
                 unknown.append(f"{_source(question)} did not answer within {timeout:.2g} s")
+        localities += self._share(await self._dra.wait(pod, deadline), _KUBELET, container)
         return DeviceHints(localities, "; ".join(unknown))
 
     def forget(self, pod: PodSpec) -> None:
         # What is still running ends by itself, and `find` may be waiting for it.
         self._pods.pop(pod.uid, None)
+        self._dra.forget(pod)
 
     def _questions(
         self, pod: PodSpec, devices: tuple[Device, ...], near: Iterable[str]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 SOCKET = "pod-resources/kubelet.sock"
+DRA_CHECKPOINT = "dra_manager_state"
 
 
 class KubeletError(Exception):

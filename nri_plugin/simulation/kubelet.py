@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 import time
 from collections import Counter
@@ -12,7 +13,8 @@ from pathlib import Path
 import grpc
 
 from nri_plugin.kube.grpc_socket import grpc_address, service
-from nri_plugin.kube.podresources import SOCKET
+from nri_plugin.kube.podresources import DRA_CHECKPOINT, SOCKET
+from nri_plugin.kube.resource_slices import DeviceId
 from nri_plugin.protos import podresources_pb2 as api
 
 DeviceNodes = Mapping[str, Sequence[int | None]]
@@ -30,6 +32,8 @@ class StandInKubelet:
         self.responsive = threading.Event()
         """Calls hang while this is clear."""
         self.responsive.set()
+        self._dra_checkpoint = root / DRA_CHECKPOINT
+        self._claimants: list[str] = []
         self._rate, self._burst = rate, burst
         self._tokens, self._refilled = float(burst), time.monotonic()
         self._lock = threading.Lock()
@@ -46,6 +50,17 @@ class StandInKubelet:
             for container, devices in containers.items()
         ]
         self.pods.append(api.PodResources(namespace=namespace, name=name, containers=listed))
+
+    def prepare(self, uid: str, claims: Mapping[str, Sequence[DeviceId]]) -> None:
+        """Give DRA devices to the containers of the pod that was admitted last."""
+        for container in self.pods[-1].containers:
+            if devices := claims.get(container.name):
+                claim = container.dynamic_resources.add()
+                for driver, pool, name in devices:
+                    claim.claim_resources.add(driver_name=driver, pool_name=pool, device_name=name)
+        self._claimants.append(uid)
+        data = json.dumps({"ClaimInfoStateList": [{"PodUIDs": {it: {}}} for it in self._claimants]})
+        self._dra_checkpoint.write_text(json.dumps({"Data": data}))
 
     def remove(self, namespace: str, name: str) -> None:
         self.pods = [pod for pod in self.pods if (pod.namespace, pod.name) != (namespace, name)]

@@ -9,67 +9,16 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.allocation.workload import ContainerSpec, Device, DeviceHints, PodSpec, Qos, Size
-from nri_plugin.config.kubelet_files import DEVICE_MANAGER
-from nri_plugin.devices.assignments import CHECKPOINT
-from nri_plugin.devices.locator import MOST_NEAR_NAMES, Locator
+from nri_plugin.allocation.workload import Device, DeviceHints, PodSpec, Qos
+from nri_plugin.devices.locator import MOST_NEAR_NAMES
 from nri_plugin.placement.policy import Policy, Scope
 from nri_plugin.placement.request import Refusal
 from nri_plugin.simulation.kubelet import StandInKubelet
-from tests.devices.device_tree import device_tree, places, until
+from tests.devices.device_tree import places, until
+from tests.devices.support import APP, LONG, POD, call, device_manager
 
-POD = PodSpec("uid-1", "ns", "pod")
-APP = ContainerSpec("id", "app", Size(2000))
 GPU = {"app": {"gpu": [1]}}
-LONG, SHORT = 20, 0.2
-
-
-@pytest.fixture
-def tree():
-    with device_tree() as tree:
-        yield tree
-
-
-@pytest.fixture
-def kubelet(tree):
-    with StandInKubelet(tree.config.kubelet_root) as kubelet:
-        yield kubelet
-
-
-@pytest.fixture
-def run():
-    with asyncio.Runner() as runner:
-        yield runner.run
-
-
-@pytest.fixture
-def locator(tree, run):
-    locator = Locator(tree.config)
-    yield locator
-    locator.close()
-
-
-@pytest.fixture
-def find(locator, run):
-    def find(pod=POD, container=APP, near=(), timeout=LONG):
-        found = run(locator.find(pod, container, near, timeout))
-        return places(found.localities), found.unknown
-
-    return find
-
-
-async def call(function, *arguments):
-    function(*arguments)
-
-
-def device_manager(tree, checkpoint=None):
-    directory = tree.root / DEVICE_MANAGER
-    directory.mkdir(parents=True, exist_ok=True)
-    (directory / "kubelet.sock").touch()
-    if checkpoint:
-        (directory / CHECKPOINT).write_text(
-            f'{{"Data":{{"PodDeviceEntries":[{{"PodUID":"{checkpoint}"}}]}}}}'
-        )
+SHORT = 0.2
 
 
 @pytest.mark.parametrize(
