@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from nri_plugin.engine.engine import Engine
 from nri_plugin.kube.api import Api, back_off
 from nri_plugin.kube.pods import Pods
+from nri_plugin.kube.resource_slices import ResourceSlices
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +17,12 @@ log = logging.getLogger(__name__)
 class Cluster:
     """The parts that need a `kubeconfig`. None of them loads the client before `run`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, slices: ResourceSlices) -> None:
         self.api = Api(engine.config)
         engine.health.api = self.api.health
         self.pods = Pods(self.api)
         self._chores: list[Callable[[], Awaitable[None]]] = [self.pods.run]
+        self._chores.append(lambda: slices.follow(self.api))
 
     async def run(self) -> None:
         """Wait for credentials, and with them the node's name. Then run every chore for good."""

@@ -88,7 +88,7 @@ class Daemon:
         self._boot_recorder = BootRecorder(config.state_dir)
         engine.subscribe(self._boot_recorder.note)
         self._control = Control(engine, self._locator, self._monitor)
-        self._cluster = Cluster(engine) if config.kubeconfig else None
+        self._cluster = Cluster(engine, self._locator.slices) if config.kubeconfig else None
         handlers = Handlers(engine, self._locator, self._synchronized)
         self._session = Session(config.nri_socket, handlers, self._monitor.observe)
         self._check = selfcheck.SelfCheck(engine, self._resynchronize)

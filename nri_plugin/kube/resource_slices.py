@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from nri_plugin.kube.api import Api, Resource
 from nri_plugin.topology.cpuset import LIMIT
 
 log = logging.getLogger(__name__)
@@ -94,6 +95,13 @@ class ResourceSlices:
                 for name, place in each.places.items()
             }
         return self._current.get(device)
+
+    async def follow(self, api: Api) -> None:
+        """Keep up with the API server, for good. What was last seen stands while it is away."""
+        await api.ready()
+        # A server before Kubernetes 1.34 does not have this version.
+        slices = Resource("/apis/resource.k8s.io/v1/resourceslices", read_slice, optional=True)
+        await api.watch(slices, f"spec.nodeName={api.node_name}", self.replace, self.change)
 
     def replace(self, slices: Mapping[str, Slice]) -> None:
         """Take these, by uid, for all of the node's slices."""

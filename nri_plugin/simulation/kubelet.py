@@ -52,7 +52,7 @@ class StandInKubelet:
         self.pods.append(api.PodResources(namespace=namespace, name=name, containers=listed))
 
     def prepare(self, uid: str, claims: Mapping[str, Sequence[DeviceId]]) -> None:
-        """Give DRA devices to the containers of the pod that was admitted last."""
+        """Give DRA devices to the pod admitted last. kubelet does so before making its sandbox."""
         for container in self.pods[-1].containers:
             if devices := claims.get(container.name):
                 claim = container.dynamic_resources.add()
