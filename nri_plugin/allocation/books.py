@@ -253,7 +253,8 @@ class Books:
             claim.resized |= pending is not None and pending.grant.cpus != grant.cpus
             if claim.resized:
                 self.resized |= cpus
-            claim.broken, claim.whole, claim.from_last_boot = False, None, False
+            claim.broken = claim.from_last_boot = claim.planned = False
+            claim.whole = None
             if cpus & self.held:
                 self.take_from_holds(cpus, pod)
             if len(pod.claims) > 1:
@@ -286,17 +287,24 @@ class Books:
             if not self.memory_groups[grant.mems]:
                 del self.memory_groups[grant.mems]
 
-    def trial(self) -> Books:
-        """Return books with the same room and no pods, in which to try requests out."""
+    def trial(self, own: Pod | None = None) -> Books:
+        """Return books with the same room, in which to try requests out.
+
+        Their only pod is a copy of `own`, with its holds and no containers.
+        """
         trial = Books(self.rules, self.probe, self.placer)
         trial.allowed = self.allowed
         trial.set_rules(self.rules, self.placer)
         trial.taken, trial.resized, trial.used = self.taken, self.resized, self.used
         trial.held, trial.memory_groups = self.held, self.memory_groups.copy()
-        trial.holds = {
-            copy(hold): Pod(pod.spec, holds_until=pod.holds_until, firm=pod.firm)
-            for hold, pod in self.holds.items()
-        }
+        copies: dict[Pod, Pod] = {}
+        for hold, pod in self.holds.items():
+            if pod not in copies:
+                copies[pod] = Pod(pod.spec, holds_until=pod.holds_until, firm=pod.firm)
+            copies[pod].claims[hold.name] = twin = copy(hold)
+            trial.holds[twin] = copies[pod]
+        if own in copies:
+            trial.pods[own.spec.uid] = copies[own]
         return trial
 
     def emptied(self) -> Books:

@@ -14,8 +14,11 @@ from nri_plugin.allocation.workload import ContainerSpec, Phase
 
 
 def is_first_run(pod: Pod, spec: ContainerSpec) -> bool:
-    """Whether the pod moves on with this container. A debug container has no size, and does not."""
-    return bool(spec.size.millicpus) and spec.name not in pod.claims and spec.name not in pod.inits
+    """Whether this container shows that the pod has moved on. A debug container has no size."""
+    known = pod.shape or spec.name in pod.claims or spec.name in pod.inits
+    return (
+        bool(spec.size.millicpus) and not known and not any(c.planned for c in pod.claims.values())
+    )
 
 
 def stopped_claims(pod: Pod) -> list[Claim]:
@@ -37,9 +40,13 @@ def correct_inits(pod: Pod, name: str) -> None:
         pod.inits = {init: after for init, after in pod.inits.items() if not {init, after} <= live}
 
 
-def end_rerun(books: Books, pod: Pod, claim: Claim) -> None:
-    """End an init container's later run, and give the pod's holds back what it borrowed."""
-    books.drop(pod, claim)
+def end_known_inits(books: Books, pod: Pod) -> None:
+    """End the holds of known init containers, and give the pod's others what those borrowed."""
+    ended = [claim for name in pod.inits if (claim := pod.claims.get(name)) and not claim.container]
+    if not ended:
+        return
+    for claim in ended:
+        books.drop(pod, claim)
     for hold in stopped_claims(pod):
         if hold.whole and hold.whole.grant.cpus - hold.grant.cpus <= books.free - books.held:
             grant, keep = hold.whole
@@ -52,6 +59,8 @@ def moved_on_to(books: Books, container: Container) -> list[Container]:
 
     They are there already if its stop is late.
     """
+    if container.pod.shape:
+        return []
     live = list(container.pod.containers.values())
     unseen = not books.probe.has_seen_running(container)
 

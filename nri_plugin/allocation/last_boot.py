@@ -24,7 +24,7 @@ def worth_remembering(record: PodRecord) -> PodRecord | None:
             GrantRecord(claim.grant.order, claim.grant.idle), keep=claim.keep, from_last_boot=True
         )
         for name, claim in record.claims.items()
-        if name != REST_OF_POD
+        if name != REST_OF_POD and name not in record.inits
     }
     if not any(claim.grant.order for claim in claims.values()):
         return None

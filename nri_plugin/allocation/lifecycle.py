@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from nri_plugin.allocation import inits, pod_level
+from nri_plugin.allocation import inits, pod_level, shaping
 from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import Books, Overwrite
 from nri_plugin.allocation.eligibility import wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.last_boot import welcome_back
-from nri_plugin.allocation.offers import accept, note_refusal, offer, use_hints
+from nri_plugin.allocation.offers import accept, note_refusal, use_hints
 from nri_plugin.allocation.pod_scope import set_aside_rest
 from nri_plugin.allocation.question import Offer
 from nri_plugin.allocation.reconcile import catch_up, reconcile_size, take_back_guesses
 from nri_plugin.allocation.resize import settle
 from nri_plugin.allocation.settings import Setting, write_spec
+from nri_plugin.allocation.shape import PodShape, Role
 from nri_plugin.allocation.state import (
     NO_GRANT,
+    REST_OF_POD,
     Claim,
     Container,
     Obstacle,
@@ -23,7 +25,11 @@ from nri_plugin.allocation.state import (
     Sizing,
     SpecState,
 )
-from nri_plugin.allocation.successors import offer_despite_refusal, offer_to_successor
+from nri_plugin.allocation.successors import (
+    offer_despite_refusal,
+    offer_to_newcomer,
+    offer_to_successor,
+)
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, Phase, PodSpec, Qos
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY
@@ -36,9 +42,14 @@ def run_sandbox(books: Books, spec: PodSpec) -> None:
     books.probe.record_cgroups(books.pod_for(spec))
 
 
-def create(books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHints) -> Setting:
+def create(
+    books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHints, shape: PodShape | None
+) -> Setting:
     """Return what goes into the new container's spec, or raise a Refusal."""
     pod = books.pod_for(pod_spec)
+    welcome_back(books, pod)
+    if shape and pod_spec.qos is Qos.GUARANTEED:
+        shaping.take_shape(books, pod, shape)
     make_way(books, pod, spec)
     try:
         annotations, namespace = pod_spec.annotations, pod_spec.namespace
@@ -61,11 +72,12 @@ def create(books: Books, pod_spec: PodSpec, spec: ContainerSpec, hints: DeviceHi
 
 def make_way(books: Books, pod: Pod, spec: ContainerSpec) -> None:
     """Bring a pod up to date before a container joins it: stops can be late, or lost."""
-    welcome_back(books, pod)
     if namesake := pod.containers.get(spec.name):
         _release(books, namesake)
     for other in list(pod.containers.values())[-_NEIGHBOURS_CHECKED:]:
-        if other.claim and books.probe.has_exited(other):
+        # Where the shape names the init containers, no other starts until they have ended.
+        surely_ended = pod.inits.get(other.spec.name) == ""
+        if other.claim and (surely_ended or books.probe.has_exited(other)):
             _release(books, other)
     inits.correct_inits(pod, spec.name)
 
@@ -76,8 +88,12 @@ def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
     hold, first_run = pod.claims.get(spec.name), inits.is_first_run(pod, spec)
     stopped = inits.stopped_claims(pod) if first_run or spec.name in pod.inits else []
     claim = container.claim = hold or Claim(spec.name)
-    container.successor = not (hold is None or hold.from_last_boot)
-    if not container.successor:
+    container.successor = not (hold is None or hold.from_last_boot or hold.planned)
+    if claim.planned and (rest := _rest_for_inits(pod, spec)):
+        books.drop(pod, rest)
+    if pod.shape and not container.successor:
+        shaping.describe_claim(books, pod, claim, spec)
+    elif not (container.successor or claim.planned):
         take_back_guesses(books, pod, [*pod.containers.values(), container])
     made, shortfall = _offer(books, container, hints, hold, stopped)
 
@@ -87,6 +103,7 @@ def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
         claim.keep = EMPTY
     accept(books, container, made)
     pod_level.note_size(pod, claim, spec)
+    pod.millicpus = pod.shape.millicpus if pod.shape else pod.millicpus
     if first_run:
         set_aside_rest(books, container, stopped)
     if made.grant.cpus:
@@ -94,6 +111,13 @@ def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
         books.report(Kind.ALLOCATED, cause, container.ref, "", made.grant.active, made.why)
     if shortfall and len(made.grant.cpus) * 1000 != spec.size.millicpus:
         books.set_waiting(container, shortfall)
+
+
+def _rest_for_inits(pod: Pod, spec: ContainerSpec) -> Claim | None:
+    """Return the hold that only init containers needed, if with this container they are done."""
+    own = pod.shape and pod.shape.container(spec.name)
+    last = not any(c.planned for c in pod.claims.values() if c.name not in (spec.name, REST_OF_POD))
+    return pod.claims.get(REST_OF_POD) if last or (own and own.role is Role.APP) else None
 
 
 def _offer(
@@ -106,7 +130,7 @@ def _offer(
         use_hints(books, container, hints if count else hints._replace(unknown=""))
         if hold:
             return offer_to_successor(books, container, hold, count), None
-        return offer(books, container, size, count, borrowing=stopped), None
+        return offer_to_newcomer(books, container, stopped, count), None
     except Refusal as refusal:
         if hold and not hints.refusal and (made := offer_despite_refusal(books, container, hold)):
             return made, Obstacle.of(refusal)
@@ -163,8 +187,7 @@ def _release(books: Books, container: Container) -> None:
         books.assign(pod, claim, None, claim.grant)
         if claim.grant.cpus:
             books.report(Kind.RELEASED, Cause.STOPPED, container.ref, "", claim.grant.cpus)
-        if claim.name in pod.inits:
-            inits.end_rerun(books, pod, claim)
+        inits.end_known_inits(books, pod)
     books.remove(container)
 
 

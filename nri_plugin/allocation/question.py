@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.room import count_unbooked_pages, held_for_others, room_for
+from nri_plugin.allocation.shaping import peak_request
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant
 from nri_plugin.allocation.workload import Size
 from nri_plugin.placement.policy import Policy, Scope
@@ -47,7 +48,7 @@ class Question:
     @property
     def shares_pod_pages(self) -> bool:
         """Whether the runtime shows only its pod's huge pages, and hides its own share of them."""
-        return bool(self.container.pod.spec.hugepages) and not self.container.spec.hugepages
+        return self.container.hugepages is None
 
     def is_first(self, *, to_be_pinned: bool = False) -> bool:
         """Whether nothing of the pod is placed yet, or with `to_be_pinned` none of its CPUs."""
@@ -58,7 +59,7 @@ class Question:
     def with_memory(self, *, for_pod: bool) -> Offer:
         """Place CPUs and memory. `for_pod` books the pod's huge pages, wherever they were."""
         pod, request = self.container.pod, self._request()
-        request.hugepages = pod.spec.hugepages if for_pod else self.container.spec.hugepages
+        request.hugepages = pod.spec.hugepages if for_pod else self.container.hugepages or {}
         if not for_pod:
             request.mems |= NodeSet.of(pod.hugepages)
         room = room_for(self.books, self.own, self.start, pod.hugepages if for_pod else {})
@@ -106,8 +107,13 @@ class Question:
         """Return the pod's nodes, which are chosen anew while nothing ties it to them."""
         pod, choose = self.container.pod, self.books.placer.pod_nodes
         elsewhere = any(not each.nodes & pod.within for each in request.localities)
-        if not self.is_first(to_be_pinned=elsewhere and bool(self.count)):
+        first = self.is_first(to_be_pinned=bool(self.count) and (elsewhere or not pod.within))
+        # With a shape, its nodes were chosen for all of it, and stay until it has started.
+        starting = pod.shape and pod.within and not (self.container.successor or self.running)
+        if not first or (starting and not elsewhere):
             return pod.within
+        if pod.shape and not (self.running or self.container.successor):
+            return choose(peak_request(self.books, pod, request), room, policy)
         if not (self.running or self.among is not None):
             try:
                 return choose(self._for_whole_pod(request), room, policy)

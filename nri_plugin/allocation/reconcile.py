@@ -163,8 +163,11 @@ def _book_memory(books: Books, container: Container) -> None:
     """
     claim, spec = container.claim, container.spec
     assert claim
-    counts = books.rules.policy.static_memory or spec.hugepages or container.pod.spec.hugepages
-    if counts and not (claim.grant.booking or claim.pending):
+    counts = books.rules.policy.static_memory or container.hugepages != {}
+    in_plan = spec.name in container.pod.inits and any(
+        c.planned for c in container.pod.claims.values()
+    )
+    if counts and not (claim.grant.booking or claim.pending or in_plan):
         with suppress(Refusal):  # It is running, whether or not it fits.
             start = claim.grant._replace(mems=claim.grant.mems or spec.mems)
             made = offer(books, container, spec.size, len(start.cpus), start)

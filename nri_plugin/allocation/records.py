@@ -86,6 +86,8 @@ class ClaimRecord(Struct, omit_defaults=True):
     """Version 0.1.0 wrote none."""
     whole: tuple[GrantRecord, CpuSet] | None = None
     from_last_boot: bool = False
+    planned: bool = False
+    hugepages: dict[str, int] | None = None
     broken: bool = False
     resized: bool = False
 
@@ -100,6 +102,8 @@ class ClaimRecord(Struct, omit_defaults=True):
             millicpus=claim.millicpus,
             whole=claim.whole and (GrantRecord.of(claim.whole.grant), claim.whole.keep),
             from_last_boot=claim.from_last_boot,
+            planned=claim.planned,
+            hugepages=None if claim.hugepages is None else dict(claim.hugepages),
             broken=claim.broken,
             resized=claim.resized,
         )
@@ -130,6 +134,8 @@ class ClaimRecord(Struct, omit_defaults=True):
             sizing=sizing if self.pod_level else Sizing.OWN,
             whole=self.whole and WholeHold(self.whole[0].restore(), self.whole[1]),
             from_last_boot=self.from_last_boot,
+            planned=self.planned,
+            hugepages=self.hugepages,
             broken=self.broken,
             resized=self.resized,
         )

@@ -69,6 +69,7 @@ def synchronize(
     _take_on(books, arrivals, Cause.SYNCHRONIZED)
     for pod in books.pods.values():
         pod.maybe_stopped = not pod.containers
+        inits.end_known_inits(books, pod)
         books.probe.record_cgroups(pod)
 
 
@@ -87,6 +88,7 @@ def carry_over(books: Books, previous: Books, stored: Iterable[str]) -> None:
 def adopt(books: Books, pod_spec: PodSpec, spec: ContainerSpec) -> Container:
     """Take on one container of which we hear for the first time after its creation."""
     pod = books.pod_for(pod_spec)
+    welcome_back(books, pod)
     make_way(books, pod, spec)
     container = _enter(books, pod, spec)
     _take_on(books, {container: None}, Cause.MISSED)

@@ -18,9 +18,9 @@ def room_for(books: Books, own: Sequence[Claim], start: Grant, own_pages: Bookin
     It includes held CPUs, except those that are set aside for a pod that is still starting.
     """
     rules, gone = books.rules, books.taken | start.cpus
-    available = books.grantable - gone - held_for_others(books, own, firm=True)
+    gone |= held_for_others(books, own, firm=True)
     room = Room(
-        available,
+        books.grantable - gone,
         rules.reserved,
         rules.isolated,
         books.shareable - gone,
@@ -44,7 +44,7 @@ def held_for_others(books: Books, own: Sequence[Claim], *, firm: bool = False) -
     if not books.held:
         return EMPTY
     if firm:
-        holds = (hold for hold, pod in books.holds.items() if pod.firm and pod.holds_until)
+        holds = (hold for hold, pod in books.holds.items() if hold.planned or pod.keeps_room)
         return CpuSet.union(hold.grant.cpus for hold in holds if hold not in own)
     return books.held - CpuSet.union(claim.grant.cpus for claim in own)
 

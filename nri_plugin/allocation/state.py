@@ -13,6 +13,7 @@ A container of a Guaranteed pod has a *claim*, which belongs to its name and out
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import MappingProxyType
@@ -20,6 +21,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.annotations import PodOptions
 from nri_plugin.allocation.events import ContainerRef
+from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Size
 from nri_plugin.placement.policy import Policy
 from nri_plugin.placement.request import Locality, Reason, Refusal
@@ -121,6 +123,10 @@ class Claim:
     whole: WholeHold | None = None
     """What this hold was before an init container of its own pod borrowed from it."""
     from_last_boot: bool = False
+    planned: bool = False
+    """A hold for a container that has not run yet. No other pod may take it."""
+    hugepages: Mapping[str, int] | None = None
+    """Its own share of the pod's huge pages, which only the pod's shape tells."""
 
     @property
     def target(self) -> Grant:
@@ -222,6 +228,13 @@ class Container:
         """Whether we maintain the cpuset on the container's own cgroup."""
         return self.spec_state is not SpecState.AGREES and self.claim is not None
 
+    @property
+    def hugepages(self) -> Mapping[str, int] | None:
+        """Its own huge pages, or None if only its pod's total is known."""
+        if self.claim and self.claim.hugepages is not None:
+            return self.claim.hugepages
+        return self.spec.hugepages if self.spec.hugepages or not self.pod.spec.hugepages else None
+
     def override_spec(self) -> None:
         if self.spec_state is SpecState.AGREES:
             self.spec_state = SpecState.OVERRIDDEN
@@ -253,6 +266,8 @@ class Pod:
     refused: dict[str, StandingRefusal] = field(default_factory=dict)
     cpus: CpuSet = EMPTY
     """The exclusive CPUs of its live containers."""
+    shape: PodShape | None = None
+    """As it was at the latest creation of a container, if the API told it."""
     within: NodeSet = EMPTY
     """Its NUMA nodes, under pod scope."""
     hugepages: Booking = field(default_factory=dict)
@@ -269,6 +284,10 @@ class Pod:
     """Until then, no other pod may take its holds."""
     maybe_stopped: bool = False
     """Synchronize listed it without containers, as it does stopped pods, and none has come."""
+
+    @property
+    def keeps_room(self) -> bool:
+        return self.firm and bool(self.holds_until)
 
     def ref(self, container: str) -> ContainerRef:
         spec = self.spec

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -14,9 +13,10 @@ from nri_plugin.cli.options import config_option, echo_json, echo_warning, json_
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods
-from nri_plugin.manifests.cri import container_resources, pod_sandbox
+from nri_plugin.manifests.cri import pod_sandbox
 from nri_plugin.manifests.pod import PodManifest
-from nri_plugin.nri.messages import pod_spec, size_of
+from nri_plugin.manifests.shape import shape_of
+from nri_plugin.nri.messages import size_of
 from nri_plugin.placement.resources import HUGEPAGES
 
 MAX_CONTAINERS = 2000
@@ -43,7 +43,7 @@ def plan(manifests: tuple[str, ...], config_path: Path | None, as_json: bool) ->
         raise UserError(
             f"these pods have {count} containers; a plan takes {MAX_CONTAINERS} at most"
         )
-    answer = ask(find_run_dir(config_path), "plan", pods=list(map(_as_the_runtime_tells, pods)))
+    answer = ask(find_run_dir(config_path), "plan", pods=list(map(_described, pods)))
     answer["notes"] = list(_notes(pods, set(answer.pop("running"))))
     if as_json:
         echo_json(answer)
@@ -53,17 +53,17 @@ def plan(manifests: tuple[str, ...], config_path: Path | None, as_json: bool) ->
         draw(answer)
 
 
-def _as_the_runtime_tells(pod: PodManifest) -> object:
-    """Describe a pod to the daemon. NRI's messages round its sizes exactly as real ones are."""
-    spec = pod_spec(pod_sandbox(pod))
-    spec.qos = pod.qos
-    spec.hugepages = {k: v for k, v in pod.need.scalars.items() if k.startswith(HUGEPAGES)}
-    containers = [
-        (each.name, size_of(container_resources(pod, each)), each.role.value)
-        for each in pod.containers
-    ]
-    spec.annotations = {key: text for key, text in pod.annotations.items() if is_ours(key)}
-    return asdict(spec), containers
+def _described(pod: PodManifest) -> object:
+    """Describe a pod to the daemon: the parts of a `PodSpec` that a plan needs, and its shape."""
+    spec = {
+        "uid": "",
+        "namespace": pod.namespace,
+        "name": pod.name,
+        "qos": pod.qos,
+        "annotations": {key: text for key, text in pod.annotations.items() if is_ours(key)},
+        "total": size_of(pod_sandbox(pod).linux.pod_resources),
+    }
+    return spec, shape_of(pod)
 
 
 def _notes(pods: Sequence[PodManifest], running: set[str]) -> Iterator[str]:

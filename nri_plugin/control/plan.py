@@ -1,25 +1,18 @@
-"""What pods would get: their whole start, played by the real lifecycle on a copy of the books."""
+"""The answer to `plan`: what pods would get, by the function that plans them on the node."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import msgspec
 
-from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.annotations import ours
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.eligibility import near_for, needs_hints
+from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.state import NO_GRANT
-from nri_plugin.allocation.workload import (
-    NO_HINTS,
-    ContainerSpec,
-    DeviceHints,
-    PodSpec,
-    Size,
-)
+from nri_plugin.allocation.whole_pod import Planned, PodPlan, plan_pod
+from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, PodSpec
 from nri_plugin.control.rows import Report, sharing_reasons
 from nri_plugin.devices.locator import Locator
 from nri_plugin.pacing import paced
@@ -28,84 +21,58 @@ from nri_plugin.placement.request import Refusal
 _LOCATE_WITHIN_S = 1.0
 
 
-class PlannedContainer(NamedTuple):
-    name: str
-    size: Size
-    role: str
-    """`init`, `sidecar` or `app`."""
-
-
-class PlannedPod(NamedTuple):
-    spec: PodSpec
-    containers: list[PlannedContainer]
-    """In the order in which they start."""
-
-
-async def plan(books: Books, locator: Locator, pods: list[msgspec.Raw]) -> Report:
-    trial, rows, running = _Trial(books, locator), [], []
+async def plan(books: Books, locator: Locator, pods: list[msgspec.Raw], *, whole: bool) -> Report:
+    """Plan the pods in turn. Unless they start `whole`, a refused one may start in part."""
+    room, near, rows, running = books.trial(), _Near(books, locator), [], []
     present = {f"{pod.spec.namespace}/{pod.spec.name}" for pod in books.pods.values()}
     async for raw in paced(pods):
-        spec, containers = msgspec.json.decode(raw, type=PlannedPod)
+        spec, shape = msgspec.json.decode(raw, type=tuple[PodSpec, PodShape])
         spec.uid, spec.annotations = f"{spec.namespace}/{spec.name}", ours(spec.annotations)
         if spec.uid in present:
             running.append(spec.uid)
-        rows += [row async for row in trial.start(spec, containers)]
-    return {"containers": rows, "shared": str(trial.books.pool), "running": running}
+        hints = {
+            each.name: await near.hints(spec, ContainerSpec("", each.name, each.size))
+            for each in shape.containers
+        }
+        planned = plan_pod(room, spec, shape, hints)
+        waits = whole and planned.refused is not None
+        rows += [_row(spec, planned, each, waits=waits) for each in planned.containers]
+        room = room if waits else planned.after
+    return {"containers": rows, "shared": str(room.pool), "running": running}
 
 
-class _Trial:
-    """A copy of the node's room, in which pods start one after another."""
+def _row(pod: PodSpec, planned: PodPlan, each: Planned, *, waits: bool) -> Report:
+    shape, container, grant, refusal = each
+    row: Report = {"subject": f"{pod.uid}/{shape.name}", "role": shape.role, "cpus": ""}
+    row["millicpus"] = shape.size.millicpus
+    if refusal:
+        return row | {"state": "refused", "reason": refusal.reason, "why": [str(refusal)]}
+    if waits or not (container and container.claim and grant.cpus):
+        if (blocker := planned.refused) and (waits or not container):
+            why = f"It waits for {blocker.shape.name}, which is refused."
+            return row | {"state": "waiting", "why": [why]}
+        assert container
+        reasons = sharing_reasons(planned.after, container)
+        return row | {"state": "shared", "mems": str(grant.mems), "why": reasons}
+    return row | {
+        "state": "exclusive",
+        "cpus": str(grant.active),
+        "mems": str(grant.mems),
+        "numa_nodes": str(planned.after.rules.machine.nodes_of(grant.cpus)),
+        "why": container.claim.why,
+    }
+
+
+class _Near:
+    """Finds what the pods' `near` annotations name, once for each value."""
 
     def __init__(self, books: Books, locator: Locator) -> None:
-        self.books, self._locator = books.trial(), locator
+        self._policy, self._locator = books.rules.policy, locator
         self._located: dict[tuple[str, ...], DeviceHints] = {}
 
-    async def start(
-        self, pod: PodSpec, containers: list[PlannedContainer]
-    ) -> AsyncIterator[Report]:
-        """Start a pod as kubelet does: a refused init container or sidecar blocks the rest."""
-        books, blocker = self.books, ""
-        books.begin_step()
-        async for name, size, role in paced(containers):
-            spec = ContainerSpec(f"{pod.uid}/{name}", name, size)
-            row: Report = {"subject": spec.id, "role": role, "millicpus": size.millicpus}
-            row["cpus"] = ""
-            if blocker:
-                row |= {"state": "waiting", "why": [f"It waits for {blocker}, which is refused."]}
-            else:
-                try:
-                    row |= await self._create(pod, spec)
-                except Refusal as refusal:
-                    row |= {"state": "refused", "reason": refusal.reason, "why": [str(refusal)]}
-                    blocker = "" if role == "app" else name
-                if role == "init":
-                    lifecycle.stop(books, spec.id)
-            yield row
-        books.end_step()
-
-    async def _create(self, pod: PodSpec, spec: ContainerSpec) -> Report:
-        books = self.books
-        lifecycle.create(books, pod, spec, await self._hints(pod, spec))
-        container = books.containers[spec.id]
-        lifecycle.started(books, container)
-        grant = container.grant
-        if not (container.claim and grant.cpus):
-            return {
-                "state": "shared",
-                "mems": str(grant.mems),
-                "why": sharing_reasons(books, container),
-            }
-        return {
-            "state": "exclusive",
-            "cpus": str(grant.active),
-            "mems": str(grant.mems),
-            "numa_nodes": str(books.rules.machine.nodes_of(grant.cpus)),
-            "why": container.claim.why,
-        }
-
-    async def _hints(self, pod: PodSpec, spec: ContainerSpec) -> DeviceHints:
-        near = tuple(near_for(self.books.rules.policy, pod, spec.name))
-        if not (near and needs_hints(self.books.rules.policy, pod, spec.size, NO_GRANT)):
+    async def hints(self, pod: PodSpec, spec: ContainerSpec) -> DeviceHints:
+        near = tuple(near_for(self._policy, pod, spec.name))
+        if not (near and needs_hints(self._policy, pod, spec.size, NO_GRANT)):
             return NO_HINTS
         if near not in self._located:  # A search can take a process, and replicas ask alike.
             self._located[near] = await self._locate(pod, spec, near)

@@ -129,7 +129,7 @@ class Control:
                 return _keep(engine, request)
             case Plan():
                 require_active(engine.mode)
-                return await plan(engine.books, self._locator, request.pods)
+                return await plan(engine.books, self._locator, request.pods, whole=False)
 
 
 def _keep(engine: Engine, request: Keep) -> Report:

@@ -11,7 +11,9 @@ from nri_plugin.allocation.annotations import near_names
 from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.settings import Update
+from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.state import NO_GRANT, Container, Grant
+from nri_plugin.allocation.whole_pod import needs_plan
 from nri_plugin.allocation.workload import (
     NO_HINTS,
     ContainerSpec,
@@ -24,6 +26,7 @@ from nri_plugin.allocation.workload import (
 from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.notices import mount_source
 from nri_plugin.engine.engine import Engine
+from nri_plugin.kube.pod_source import NO_PODS, PodSource
 from nri_plugin.nri import messages
 from nri_plugin.nri.dispatch import NAME, CallError, Code, EventMessage
 from nri_plugin.placement.request import Reason, Refusal
@@ -32,7 +35,7 @@ from nri_plugin.protos import nri_pb2
 DEFAULT_TIMEOUT_S = 2.0
 
 # The shares of the runtime's time limit that a reply may spend on waiting.
-_FOR_HINTS, _FOR_BARRIER = 0.35, 0.4
+_FOR_SHAPE, _FOR_HINTS, _FOR_BARRIER = 0.1, 0.35, 0.4
 _FOR_ALL_HINTS, _FOR_FIRST_BARRIER = 0.125, 0.25
 
 _RETRIED = ("CreateContainer", "UpdateContainer")
@@ -45,8 +48,13 @@ class Handlers:
     """The `Service` that answers the runtime."""
 
     def __init__(
-        self, engine: Engine, locator: Locator, on_synchronized: Callable[[], None]
+        self,
+        engine: Engine,
+        locator: Locator,
+        on_synchronized: Callable[[], None],
+        pods: PodSource = NO_PODS,
     ) -> None:
+        self._pods = pods
         self._engine, self._locator, self._on_synchronized = engine, locator, on_synchronized
         self._timeout = DEFAULT_TIMEOUT_S
         self._by_name: dict[str, Callable[[EventMessage], Awaitable[bytes]]] = {
@@ -109,10 +117,16 @@ class Handlers:
     async def _create(self, event: EventMessage) -> bytes:
         engine, pod = self._engine, self._pod(event.pod)
         spec = messages.container_spec(event.container, pod, Phase.CREATED)
-        hints = await self._hints(pod, spec, spec.size, NO_GRANT)
+        shape = None
+        if pod.qos is Qos.GUARANTEED:
+            shape = await self._pods.shape(pod.uid, self._timeout * _FOR_SHAPE)
+        if shape and needs_plan(engine.books, pod, shape):
+            hints = await self._hints_for_pod(pod, spec, shape)
+        else:
+            hints = {spec.name: await self._hints(pod, spec, spec.size, NO_GRANT)}
         if engine.mode.standby:
             return b""  # kubelet's policy took over while we looked for its devices.
-        setting, outcome = engine.create(pod, spec, hints)
+        setting, outcome = engine.create(pod, spec, hints, shape)
         notices = mount_source(engine.config, engine.books.containers[spec.id])
         await self._before_updates(outcome)
         return messages.creation_reply(setting, notices, outcome.updates)
@@ -193,6 +207,15 @@ class Handlers:
             return await self._locator.find(pod, spec, near, self._timeout * share)
         except Refusal as refusal:
             return DeviceHints(refusal=refusal)
+
+    async def _hints_for_pod(
+        self, pod: PodSpec, first: ContainerSpec, shape: PodShape
+    ) -> dict[str, DeviceHints]:
+        """Find the devices of every container, as far as they are known before it is created."""
+        specs = {each.name: ContainerSpec("", each.name, each.size) for each in shape.containers}
+        specs[first.name] = first
+        searches = (self._hints(pod, spec, spec.size, NO_GRANT) for spec in specs.values())
+        return dict(zip(specs, await asyncio.gather(*searches), strict=True))
 
     async def _hints_for_unplaced(
         self, pods: dict[str, PodSpec], specs: list[ContainerSpec]

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from nri_plugin.allocation import lifecycle, recovery, resize
+from nri_plugin.allocation import lifecycle, recovery, resize, whole_pod
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.keep import set_keep
 from nri_plugin.allocation.new_rules import change_rules
@@ -20,6 +20,7 @@ from nri_plugin.allocation.outcome import Outcome, conclude
 from nri_plugin.allocation.probe import Probe
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting
+from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, PodSpec, ResizeRequest
 from nri_plugin.config.schema import Config
@@ -88,11 +89,18 @@ class Engine:
         await self._enforcer.barrier(limit)
 
     def create(
-        self, pod: PodSpec, spec: ContainerSpec, hints: DeviceHints
+        self,
+        pod: PodSpec,
+        spec: ContainerSpec,
+        hints: Mapping[str, DeviceHints],
+        shape: PodShape | None,
     ) -> tuple[Setting, Outcome]:
-        """Admit a container, or raise a Refusal. The pool need not move until it starts."""
+        """Admit a container, or raise a Refusal. The pool need not move until it starts.
+
+        `hints` are by container name, and cover the whole pod if it is still to be planned.
+        """
         return self.step(
-            lambda books: lifecycle.create(books, pod, spec, hints),
+            lambda books: whole_pod.create(books, pod, spec, hints, shape),
             carries_updates=True,
             enforce_after_reply=True,
         )

@@ -17,3 +17,6 @@ class NoPods:
 
     async def shape(self, uid: str, within: float) -> PodShape | None:
         return None
+
+
+NO_PODS = NoPods()

@@ -33,6 +33,10 @@ class Resources:
     def __bool__(self) -> bool:
         return bool(self.millicpus or self.memory or any(self.scalars.values()))
 
+    def most(self, other: Resources) -> Resources:
+        """Return the larger amount of each resource."""
+        return self._combined(other, max)
+
     def _combined(self, other: Resources, combine: Callable[[int, int], int]) -> Resources:
         # Scalars of zero are dropped, so that what is added and taken away again leaves no trace.
         scalars = {
@@ -102,8 +106,8 @@ def pod_need(init: Sequence[tuple[Resources, bool]], app: Sequence[Resources]) -
         if is_sidecar:
             sidecars += need
         else:
-            peak = peak._combined(sidecars + need, max)
-    return peak._combined(sum(app, sidecars), max)
+            peak = peak.most(sidecars + need)
+    return peak.most(sum(app, sidecars))
 
 
 def hugepage_name(page_bytes: int) -> str:

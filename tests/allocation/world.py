@@ -64,6 +64,8 @@ class World:
 
     def __init__(self, node_rules=None):
         self.clock, self.wall_offset = 1000.0, 0
+        self.shapes = {}
+        """By pod, what the API would tell."""
         self.totals = {}
         """By pod, the millicpus that its cgroup shows, if it shows any."""
         self.run_dir = Path(tempfile.mkdtemp(prefix="nri-world-"))
@@ -131,7 +133,7 @@ class World:
         return None if container.id in self.exited else self.cpusets.get(container.cgroup, EMPTY)
 
     def quota_of(self, owner):
-        return 0 if getattr(owner, "id", None) in self.exited else self.quotas[owner.cgroup]
+        return 0 if getattr(owner, "id", None) in self.exited else self.quotas.get(owner.cgroup, 0)
 
     def hugepages_of(self, pod, page_sizes):
         return pod.hugepages
@@ -168,9 +170,9 @@ class World:
             new_id, name, size(count, memory), pod.sandbox, f"{pod.cgroup}/{new_id}"
         )
         spec.restarts, spec.cpus = self._restarts.get(key, 0), cpus(cpuset)
-        setting = Setting()
+        setting, shape = Setting(), self.shapes.get(pod_name)
         if not self.down:
-            setting, outcome = self.engine.create(pod, copy(spec), hints)
+            setting, outcome = self.engine.create(pod, copy(spec), {name: hints}, shape)
             self._carry(outcome)
         self._restarts[key] = spec.restarts + 1
         self.running[key], spec.phase = spec, Phase.RUNNING

@@ -1,0 +1,75 @@
+"""What a pod's shape tells exactly, where `pod_level` and `inits` would have to infer."""
+
+from __future__ import annotations
+
+from nri_plugin.allocation.annotations import Exclusive, read_running_options
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
+from nri_plugin.allocation.state import Claim, Pod, Sizing
+from nri_plugin.allocation.workload import ContainerSpec
+from nri_plugin.placement.request import Request
+from nri_plugin.placement.resources import Resources, pod_need
+
+
+def take_shape(books: Books, pod: Pod, shape: PodShape) -> None:
+    if shape != pod.shape:
+        pod.shape, pod.millicpus = shape, shape.millicpus
+        pod.inits = {each.name: "" for each in shape.containers if each.role is Role.INIT}
+        books.touch(pod)
+
+
+def describe_claim(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) -> None:
+    """Enter in a new container's claim what the shape says of it."""
+    assert pod.shape
+    own = pod.shape.container(spec.name)
+    claim.hugepages = own.hugepages if own else {}
+    if own is None:
+        # A debug container, which shows its pod's total if that has one.
+        claim.sizing = Sizing.INHERITED if spec.size.millicpus else Sizing.OWN
+    elif own.size.bursts and not spec.size.bursts:
+        claim.sizing = Sizing.INHERITED  # The node has no quotas to show it by.
+    else:
+        claim.sizing = _sizing(books, pod, own)
+
+
+def peak_request(books: Books, pod: Pod, request: Request) -> Request:
+    """Return the most that the pod needs at once, beside the devices of `request`."""
+    assert pod.shape
+
+    def need(each: ContainerShape) -> Resources:
+        exclusive = _wants_cpus(books, pod, each) and _sizing(books, pod, each) is Sizing.OWN
+        memory = 0 if each.inherits else each.size.memory
+        return Resources(each.size.millicpus if exclusive else 0, memory, each.hugepages)
+
+    needs = [(need(each), each.role) for each in pod.shape.containers]
+    peak = pod_need(
+        [(amounts, role is Role.SIDECAR) for amounts, role in needs if role is not Role.APP],
+        [amounts for amounts, role in needs if role is Role.APP],
+    )
+    cpus, memory = max(peak.millicpus // 1000, request.cpus), max(peak.memory, request.memory)
+    return Request(cpus, memory, peak.scalars, request.localities)
+
+
+def _sizing(books: Books, pod: Pod, container: ContainerShape) -> Sizing:
+    """Let a container have the pod's total only where none has CPUs of its own."""
+    assert pod.shape
+    everyone = pod.shape.containers
+    if not container.inherits:
+        return Sizing.OWN
+    if not all(each.inherits for each in everyone) or not _wants_cpus(books, pod, container):
+        return Sizing.INHERITED
+    apps_first = sorted(everyone, key=lambda each: each.role is not Role.APP)
+    lasting = (each for each in apps_first if each.role is not Role.INIT)
+    chosen = next((each for each in lasting if _wants_cpus(books, pod, each)), None)
+    if container.role is Role.INIT:
+        beside_sidecar = any(each.role is Role.SIDECAR for each in everyone)
+        return Sizing.INHERITED if beside_sidecar else Sizing.OWN
+    if container is chosen:
+        return Sizing.OWN
+    return Sizing.YIELDED if container.role is Role.APP else Sizing.INHERITED
+
+
+def _wants_cpus(books: Books, pod: Pod, container: ContainerShape) -> bool:
+    spec, size = pod.spec, container.size
+    options, _ = read_running_options(spec.annotations, container.name, books.rules, spec.namespace)
+    return bool(size.whole_cpus) and not size.bursts and options.exclusive is not Exclusive.NEVER

@@ -1,0 +1,148 @@
+"""Plans a pod from its shape, so that it starts whole or waits whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nri_plugin.allocation import lifecycle
+from nri_plugin.allocation.books import Books, adjusted
+from nri_plugin.allocation.last_boot import welcome_back
+from nri_plugin.allocation.offers import note_refusal
+from nri_plugin.allocation.settings import Setting
+from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
+from nri_plugin.allocation.state import NO_GRANT, REST_OF_POD, Claim, Container, Grant, Pod
+from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, PodSpec, Qos
+from nri_plugin.placement.request import Refusal
+from nri_plugin.placement.resources import NOTHING, Booking, Resources
+from nri_plugin.topology.cpuset import CpuSet
+
+
+class Planned(NamedTuple):
+    """What one container would get. With neither, it waits for an earlier one that is refused."""
+
+    shape: ContainerShape
+    container: Container | None = None
+    grant: Grant = NO_GRANT
+    refusal: Refusal | None = None
+
+
+class PodPlan(NamedTuple):
+    containers: list[Planned]
+    after: Books
+    """A copy of the node's room, with the pod running in it."""
+
+    @property
+    def refused(self) -> Planned | None:
+        return next((each for each in self.containers if each.refusal), None)
+
+
+def plan_pod(
+    books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints]
+) -> PodPlan:
+    """Start the pod as kubelet would, on a copy of the room. The books do not change.
+
+    An init container ends before the next starts, and only a refused app container blocks nothing.
+    """
+    # Without a cgroup, nothing is asked of the host about the pod.
+    spec, trial = replace(spec, cgroup=""), books.trial(books.pods.get(spec.uid))
+    planned, blocked = [], False
+    trial.begin_step()
+    for each in shape.containers:
+        if blocked:
+            planned.append(Planned(each))
+            continue
+        wanted = ContainerSpec(f"{spec.uid}/{each.name}", each.name, each.size)
+        try:
+            lifecycle.create(trial, spec, wanted, hints.get(each.name, NO_HINTS), shape)
+        except Refusal as refusal:
+            planned.append(Planned(each, refusal=refusal.with_traceback(None)))
+            blocked = each.role is not Role.APP
+            continue
+        container = trial.containers[wanted.id]
+        planned.append(Planned(each, container, container.grant))
+        if each.role is Role.INIT:
+            lifecycle.stop(trial, wanted.id)
+    trial.end_step()
+    return PodPlan(planned, trial)
+
+
+def needs_plan(books: Books, spec: PodSpec, shape: PodShape | None) -> bool:
+    """Whether the next container is the first of a pod that has several to find room for."""
+    if shape is None or len(shape.containers) < 2 or spec.qos is not Qos.GUARANTEED:
+        return False
+    pod = books.pods.get(spec.uid)
+    return pod is None or all(claim.from_last_boot for claim in pod.claims.values())
+
+
+def create(
+    books: Books,
+    pod_spec: PodSpec,
+    spec: ContainerSpec,
+    hints: Mapping[str, DeviceHints],
+    shape: PodShape | None,
+) -> Setting:
+    """Admit a container, and with the first of a pod set room aside for all. Raises a Refusal."""
+    if shape and needs_plan(books, pod_spec, shape) and shape.container(spec.name):
+        pod = books.pod_for(pod_spec)
+        welcome_back(books, pod)
+        # The runtime has the last word on this container's size.
+        sized = (e._replace(size=spec.size) if e.name == spec.name else e for e in shape.containers)
+        plan = plan_pod(books, pod_spec, shape._replace(containers=tuple(sized)), hints)
+        if refused := plan.refused:
+            refusal = _for_whole_pod(refused, spec.name)
+            note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
+            raise refusal
+        _set_aside(books, pod, plan)
+    return lifecycle.create(books, pod_spec, spec, hints.get(spec.name, NO_HINTS), shape)
+
+
+def _for_whole_pod(refused: Planned, first: str) -> Refusal:
+    assert refused.refusal
+    if refused.shape.name == first:
+        return refused.refusal
+    return refused.refusal.noting(f"for container {refused.shape.name}: the pod waits as a whole")
+
+
+def _set_aside(books: Books, pod: Pod, plan: PodPlan) -> None:
+    """Enter a plan as holds that no other pod may take."""
+    for claim in list(pod.claims.values()):
+        books.drop(pod, claim)
+    pod.within = plan.after.pods[pod.spec.uid].within
+    lasting = [each for each in plan.containers if each.shape.role is not Role.INIT]
+    for each in lasting:
+        assert each.container
+        assert each.container.claim
+        tried = each.container.claim
+        hold = Claim(tried.name, keep=tried.keep, why=tried.why, sizing=tried.sizing, planned=True)
+        hold.hugepages = tried.hugepages
+        books.assign(pod, hold, None, each.grant)
+    extra = NO_GRANT.with_cpus(_cpus(plan.containers) - _cpus(lasting))
+    extra = extra._replace(booking=_memory_beyond(plan.containers, lasting))
+    if extra.cpus or extra.booking:
+        books.assign(pod, Claim(REST_OF_POD, planned=True), None, extra)
+
+
+def _cpus(containers: Sequence[Planned]) -> CpuSet:
+    return CpuSet.union(each.grant.cpus for each in containers)
+
+
+def _memory_beyond(containers: Sequence[Planned], lasting: Sequence[Planned]) -> Booking:
+    """Return what the init containers need on each node, beyond what the others have there."""
+    final, running, peak = _total(lasting), _total(()), _total(())
+    for each in containers:
+        now = _total([each], running)
+        if each.shape.role is Role.INIT:
+            peak |= {node: has.most(peak.get(node, NOTHING)) for node, has in now.items()}
+        else:
+            running = now
+    beyond = {node: (has - final.get(node, NOTHING)).most(NOTHING) for node, has in peak.items()}
+    return {node: has for node, has in beyond.items() if has}
+
+
+def _total(containers: Sequence[Planned], start: Booking | None = None) -> dict[int, Resources]:
+    total = dict(start or {})
+    for each in containers:
+        total = adjusted(total, each.grant.booking, +1)
+    return total

@@ -1,0 +1,219 @@
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nri_plugin.allocation.shape import Role
+from nri_plugin.allocation.whole_pod import plan_pod
+from nri_plugin.allocation.workload import DeviceHints
+from nri_plugin.manifests.shape import shape_of
+from nri_plugin.placement.policy import Scope
+from nri_plugin.placement.request import Locality, Refusal
+from nri_plugin.simulation.pod import make_pod
+from nri_plugin.topology.machine import Machine
+from tests.allocation.world import M16, M32, MI, World, cpus, rules
+
+
+class Shaped(World):
+    """A node that knows its pods' specs."""
+
+    def admit(self, manifest, **annotations):
+        shape = self.shapes[manifest.name] = shape_of(manifest)
+        self.pod(manifest.name, shape.millicpus / 1000, **annotations)
+        return shape
+
+    def start(self, pod, name, **options):
+        size = self.shapes[pod].container(name).size
+        return self.run(f"{pod}/{name}", size.millicpus / 1000, size.memory, **options)
+
+    def start_all(self, manifest, **annotations):
+        for each in self.admit(manifest, **annotations).containers:
+            self.start(manifest.name, each.name)
+            if each.role is Role.INIT:
+                self.stop(f"{manifest.name}/{each.name}")
+
+    def exclusive(self, pod):
+        claims = self.books.pods[pod].claims.values()
+        return {claim.name: len(claim.cpus) for claim in claims if claim.cpus}
+
+
+def test_a_pod_that_does_not_fit_whole_waits_whole_and_takes_nothing():
+    world = Shaped()
+    world.run("other", 6)
+    world.admit(make_pod("a", {"one": 4, "two": 6}, init={"init": 1}))
+    with pytest.raises(Refusal, match=r"requested=6, available=5.*for container two"):
+        world.start("a", "init")
+    assert (len(world.books.taken), len(world.books.held)) == (6, 0)
+    world.delete("other")
+    assert len(world.start("a", "init")) == 1
+
+
+@pytest.mark.parametrize("api", ["there", "away after a restart"])
+def test_no_other_pod_takes_the_room_midway(api):
+    world = Shaped()
+    world.admit(make_pod("a", {"one": 4, "two": 6}, init={"first": 1, "second": 12}))
+    shape = world.shapes["a"]
+    for each in shape.containers:
+        if each.name != "first" and api != "there":
+            world.restart()
+            world.shapes.pop("a", None)
+        world.run(f"a/{each.name}", each.size.whole_cpus, each.size.memory)
+        if each.role is Role.INIT:
+            world.stop(f"a/{each.name}")
+        with pytest.raises(Refusal, match="not enough cpus"):
+            world.run("rival", 6)
+    assert (world.exclusive("a"), len(world.run("rival", 5))) == ({"one": 4, "two": 6}, 5)
+
+
+def test_a_plan_lapses_with_its_pod():
+    world = Shaped()
+    world.admit(make_pod("a", {"one": 2, "two": 12}))
+    world.start("a", "one")
+    world.delete("a")
+    assert len(world.run("b", 15)) == 15
+
+
+def test_planning_changes_nothing():
+    world = Shaped(rules(M32, static_memory=True))
+    shape = world.admit(make_pod("a", {"one": 2, "two": 4}, init={"init": 8}))
+    before = world.engine.snapshot(), dict(world.books.used)
+    plan = plan_pod(world.books, world.pods["a"], shape, {})
+    assert [len(each.grant.cpus) for each in plan.containers] == [8, 2, 4]
+    assert (world.engine.snapshot(), world.books.used) == before
+
+
+@pytest.mark.parametrize(
+    ("manifest", "exclusive"),
+    [
+        pytest.param(
+            make_pod("a", 4, sidecars={"mesh": None}, pod_cpus=4),
+            {"app": 4},
+            id="its own CPUs beside a sidecar that has none",
+        ),
+        pytest.param(
+            make_pod("a", None, sidecars={"mesh": None}, init={"init": None}, pod_cpus=4),
+            {"app": 4},
+            id="where none has any, the app and not the sidecar has the total",
+        ),
+        pytest.param(
+            make_pod("a", {"bare": None, "app": 2}, pod_cpus=6), {"app": 2}, id="in either order"
+        ),
+    ],
+)
+def test_pod_level_resources_are_exact_from_the_first_container(manifest, exclusive):
+    world = Shaped()
+    world.start_all(manifest)
+    assert world.exclusive("a") == exclusive
+    assert {event.subject.container for event in world.events} == set(exclusive)
+
+
+def test_a_debug_container_is_shared_and_ends_no_hold():
+    world = Shaped()
+    world.start_all(make_pod("a", 2, pod_cpus=4))
+    before = world.cpus("a")
+    world.stop("a")
+    assert world.run("a/debug", 4) == M16.online
+    assert world.start("a", "app") == before
+
+
+def test_under_pod_scope_only_exclusive_cpus_count():
+    world = Shaped(rules(M32, topology="single-numa-node", scope=Scope.POD))
+    world.start_all(make_pod("a", {"shared": 7.5, "one": 6, "two": 10}))
+    assert world.cpus("a/one") | world.cpus("a/two") == M32.cpus_by_node[1]
+
+
+def test_each_container_has_its_own_huge_pages():
+    numa = [replace(node, hugepages={2 * MI: 100}) for node in M32.numa.values()]
+    machine = Machine("", M32.cpus.values(), numa)
+    world = Shaped(rules(machine, topology="single-numa-node", static_memory=True))
+    manifest = make_pod("a", {"one": 2, "two": 2}, scalars={"hugepages-2Mi": 128 * MI})
+    world.admit(manifest)
+    world.pods["a"].hugepages = {"hugepages-2Mi": 256 * MI}
+    nodes = {str(machine.nodes_of(world.start("a", name))) for name in ("one", "two")}
+    world.restart()
+    world.resize("a/one", 4, 64 * MI)
+    pages = [each.scalars["hugepages-2Mi"] for each in world.books.used.values()]
+    assert (nodes, pages) == ({"0", "1"}, [128 * MI] * 2)
+
+
+def test_devices_that_show_only_at_a_containers_creation_revise_the_plan():
+    world = Shaped(rules(M32, topology="single-numa-node"))
+    world.admit(make_pod("a", {"one": 2, "two": 4}))
+    world.start("a", "one")
+    hints = DeviceHints((Locality("gpu", cpus("1")),))
+    assert world.start("a", "two", hints=hints) <= M32.cpus_by_node[1]
+    assert not world.books.held
+
+
+def test_the_runtime_has_the_last_word_on_size():
+    world = Shaped()
+    world.admit(make_pod("a", {"one": 2, "two": 4}))
+    assert [len(world.run(f"a/{name}", 3)) for name in ("one", "two")] == [3, 3]
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_container_that_restarts_for_a_resize_gets_the_tightest_fit(restarts):
+    world = Shaped(rules(M32))
+    manifest = make_pod("a", 1)
+    app = replace(manifest.containers[0], restarts_to_resize=restarts)
+    world.start_all(replace(manifest, containers=(app,)))
+    first = world.cpus("a")
+    world.run("filler", 14)
+    world.stop("a")
+    second = world.run("a", 2)
+    assert (second in M32.cores.values(), first <= second) == (restarts, not restarts)
+
+
+SIZES = st.sampled_from([0.5, 1, 2, 2, 4, 6])
+PODS = st.lists(
+    st.tuples(*(st.lists(SIZES, min_size=least, max_size=2) for least in (1, 0, 0))),
+    min_size=2,
+    max_size=6,
+)
+NODES = st.sampled_from(
+    [
+        rules(M32),
+        rules(M32, "0,16", "strict-cpu-reservation"),
+        rules(M32, "0,16", "full-pcpus-only", topology="restricted"),
+        rules(M32, topology="single-numa-node", static_memory=True),
+        rules(M32, topology="single-numa-node", scope=Scope.POD, static_memory=True),
+        rules(M32, topology="restricted", scope=Scope.POD),
+        rules(M32, strategy="kubelet", topology="single-numa-node", static_memory=True),
+    ]
+)
+
+
+@settings(max_examples=300)
+@given(NODES, PODS, st.randoms(use_true_random=True))
+def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(node, pods, chance):
+    world, queues, begun = Shaped(node), {}, set()
+    for number, sizes in enumerate(pods):
+        apps, inits, sidecars = (
+            {f"{role}{n}": size for n, size in enumerate(each)}
+            for role, each in zip("ais", sizes, strict=True)
+        )
+        memory = chance.choice([MI, 200 * MI])
+        manifest = make_pod(f"p{number}", apps, init=inits, sidecars=sidecars, memory=memory)
+        early = [each for each in manifest.containers if each.role is not Role.APP]
+        chance.shuffle(early)
+        containers = (*early, *manifest.containers[len(early) :])
+        shape = world.admit(replace(manifest, containers=containers))
+        queues[manifest.name] = list(shape.containers)
+    while queues:
+        pod = chance.choice(sorted(queues))
+        for key in [key for key in world.running if key.startswith(f"{pod}/i")]:
+            world.stop(key) if chance.random() < 0.8 else world.exit(key, visibly=False)
+        if chance.random() < 0.1:
+            world.restart()
+        name = queues[pod].pop(0).name
+        if pod in begun:
+            world.start(pod, name)
+        else:
+            with suppress(Refusal):
+                world.start(pod, name)
+                begun.add(pod)
+        if not (queues[pod] and pod in begun):
+            del queues[pod]
+    assert not world.books.held
