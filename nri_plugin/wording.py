@@ -52,7 +52,7 @@ def cpu_request(millicpus: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In the largest unit that fits, as kubectl shows an age."""
+    """Write seconds in the largest unit that fits, as kubectl shows an age."""
     return next((f"{int(seconds // n)}{unit}" for unit, n in _UNITS if seconds >= n), "0s")
 
 

@@ -220,6 +220,13 @@ def near_names(annotations: Mapping[str, str], container: str | None = None) -> 
     return list(islice((name for key in keys for name in _items(found[key])), MAX_NEAR))
 
 
+def opts_any_out(annotations: Mapping[str, str]) -> bool:
+    """Whether some container of the pod has `exclusive: "false"` to itself."""
+    pairs = ((split_key(key), value) for key, value in _indexed(annotations).items())
+    values = (value for (name, container), value in pairs if name == "exclusive" and container)
+    return any(value.strip().lower() == Exclusive.NEVER for value in values)
+
+
 def is_ours(key: str) -> bool:
     return bool(_OURS.match(key))
 

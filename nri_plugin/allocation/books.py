@@ -47,6 +47,7 @@ class Changes:
     containers: dict[Container, None] = field(default_factory=dict)
     """Those whose conditions may have changed."""
     ended: list[PodSpec] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
     overwrites: list[Overwrite] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 

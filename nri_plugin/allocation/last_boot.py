@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.records import ClaimRecord, GrantRecord, PodRecord
+from nri_plugin.allocation.records import ClaimRecord, PodRecord
 from nri_plugin.allocation.state import REST_OF_POD, Pod
 from nri_plugin.allocation.workload import PodSpec
 
@@ -21,12 +21,16 @@ def worth_remembering(record: PodRecord) -> PodRecord | None:
     """Return what of a pod's record means something after a reboot, if anything does."""
     claims = {
         name: ClaimRecord(
-            GrantRecord(claim.grant.order, claim.grant.idle), keep=claim.keep, from_last_boot=True
+            claim.grant,
+            keep=claim.keep,
+            pod_level=claim.pod_level,
+            inherited=claim.inherited,
+            from_last_boot=True,
         )
         for name, claim in record.claims.items()
         if name != REST_OF_POD and name not in record.inits
     }
-    if not any(claim.grant.order for claim in claims.values()):
+    if not any(claim.grant.order or claim.grant.booking for claim in claims.values()):
         return None
     return PodRecord(record.namespace, record.name, "", record.cgroup, claims, inits=record.inits)
 
@@ -59,6 +63,10 @@ def welcome_back(books: Books, pod: Pod) -> None:
 def give_up_waiting(books: Books) -> None:
     for uid, pod in list(books.expected.items()):
         if books.probe.now() >= pod.holds_until:
-            for claim in list(pod.claims.values()):
-                books.drop(pod, claim)
-            del books.expected[uid]
+            stop_expecting(books, uid)
+
+
+def stop_expecting(books: Books, uid: str) -> None:
+    if pod := books.expected.pop(uid, None):
+        for claim in list(pod.claims.values()):
+            books.drop(pod, claim)

@@ -7,7 +7,7 @@ from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import Books, Overwrite
 from nri_plugin.allocation.eligibility import wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.last_boot import welcome_back
+from nri_plugin.allocation.last_boot import stop_expecting, welcome_back
 from nri_plugin.allocation.offers import accept, note_refusal, use_hints
 from nri_plugin.allocation.pod_scope import set_aside_rest
 from nri_plugin.allocation.question import Offer
@@ -50,13 +50,14 @@ def create(
     welcome_back(books, pod)
     if shape and pod_spec.qos is Qos.GUARANTEED:
         shaping.take_shape(books, pod, shape)
+    returning = spec.name in pod.inits
     make_way(books, pod, spec)
     try:
         annotations, namespace = pod_spec.annotations, pod_spec.namespace
         options = read_pod_options(annotations, spec.name, books.rules, namespace=namespace)
         container = Container(pod, spec, options)
         if pod_spec.qos is Qos.GUARANTEED:
-            _grant(books, container, hints)
+            _grant(books, container, hints, returning=returning)
         else:
             wanted_cpus(container, spec.size)
     except Refusal as refusal:
@@ -82,7 +83,7 @@ def make_way(books: Books, pod: Pod, spec: ContainerSpec) -> None:
     inits.correct_inits(pod, spec.name)
 
 
-def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
+def _grant(books: Books, container: Container, hints: DeviceHints, *, returning: bool) -> None:
     """Give a new container of a Guaranteed pod its claim, or raise a Refusal."""
     pod, spec = container.pod, container.spec
     hold, first_run = pod.claims.get(spec.name), inits.is_first_run(pod, spec)
@@ -91,10 +92,7 @@ def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
     container.successor = not (hold is None or hold.from_last_boot or hold.planned)
     if claim.planned and (rest := _rest_for_inits(pod, spec)):
         books.drop(pod, rest)
-    if pod.shape and not container.successor:
-        shaping.describe_claim(books, pod, claim, spec)
-    elif not (container.successor or claim.planned):
-        take_back_guesses(books, pod, [*pod.containers.values(), container])
+    _judge_size(books, container, claim, returning=returning)
     made, shortfall = _offer(books, container, hints, hold, stopped)
 
     if first_run:
@@ -102,7 +100,7 @@ def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
     if not claim.keep <= made.grant.cpus:
         claim.keep = EMPTY
     accept(books, container, made)
-    pod_level.note_size(pod, claim, spec)
+    pod_level.note_size(books, pod, claim, spec)
     pod.millicpus = pod.shape.millicpus if pod.shape else pod.millicpus
     if first_run:
         set_aside_rest(books, container, stopped)
@@ -111,6 +109,23 @@ def _grant(books: Books, container: Container, hints: DeviceHints) -> None:
         books.report(Kind.ALLOCATED, cause, container.ref, "", made.grant.active, made.why)
     if shortfall and len(made.grant.cpus) * 1000 != spec.size.millicpus:
         books.set_waiting(container, shortfall)
+
+
+def _judge_size(books: Books, container: Container, claim: Claim, *, returning: bool) -> None:
+    """Decide whether a new container's size is its own, and with that its neighbours'."""
+    pod, spec = container.pod, container.spec
+    if container.successor and spec.size.millicpus == claim.millicpus:
+        return
+    if pod.shape:
+        shaping.describe_claim(books, pod, claim, spec)
+    elif not claim.planned:
+        if container.successor and claim.sizing is not Sizing.OWN:
+            claim.sizing, claim.millicpus = Sizing.OWN, 0
+        if not container.successor and pod_level.inherits_unseen_limit(container):
+            claim.sizing = Sizing.INHERITED
+        # One that was taken for an init container has only crashed, and a debugger has come.
+        favourite = container if returning else None
+        take_back_guesses(books, pod, [*pod.containers.values(), container], favourite)
 
 
 def _rest_for_inits(pod: Pod, spec: ContainerSpec) -> Claim | None:
@@ -208,3 +223,11 @@ def stop_sandbox(books: Books, uid: str, sandbox: str) -> None:
             books.book_hugepages(pod, {})
         books.remove_pod(pod)
     catch_up(books)
+
+
+def remove_sandbox(books: Books, uid: str, sandbox: str) -> None:
+    """End a sandbox for good. kubelet removes a pod's last one only when the pod is deleted."""
+    stop_sandbox(books, uid, sandbox)
+    if uid not in books.pods:
+        stop_expecting(books, uid)
+        books.changes.deleted.append(uid)

@@ -57,7 +57,7 @@ def _follow_unseen_resize(books: Books, pod: Pod) -> None:
         spec, claim = container.spec, container.claim
         if claim and not claim.pending and spec.size.millicpus != pod.millicpus:
             spec.size = spec.size._replace(millicpus=pod.millicpus)
-            note_size(pod, claim, spec)
+            note_size(books, pod, claim, spec)
             books.touch(pod)
             reconcile_size(books, container, Cause.MISSED)
 

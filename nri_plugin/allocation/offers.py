@@ -48,7 +48,15 @@ def offer(
     owned = Owned(start.order, keep) if start.cpus and count else None
     question = Question(books, container, size, count, start, own, owned, take_held, among)
     has_memory = has_memory or (running and size.memory <= container.spec.size.memory)
-    made = _answer(question, has_memory=has_memory)
+    try:
+        made = _answer(question, has_memory=has_memory)
+    except Refusal:
+        # Memory that is kept for pods that may never come back refuses nobody.
+        kept = [claim for pod in books.expected.values() for claim in pod.claims.values()]
+        if not (take_held and any(claim.grant.booking for claim in kept)):
+            raise
+        question.own = [*own, *kept]
+        made = _answer(question, has_memory=has_memory)
     # The search for pinned threads is slow, so it waits until it is sure to matter.
     if owned and running and len(keep) < count < len(start.cpus):
         owned.pinned = books.probe.pinned_masks(container.spec)
@@ -60,7 +68,9 @@ def offer(
 def _answer(question: Question, *, has_memory: bool) -> Offer:
     # A pod's huge pages follow its first exclusive container, which is likeliest to use them.
     hidden, booked = question.shares_pod_pages, question.container.pod.hugepages
-    for_pod = hidden and (not booked or question.is_first(to_be_pinned=bool(question.count)))
+    reruns = question.container.spec.name in question.container.pod.inits
+    first = not reruns and question.is_first(to_be_pinned=bool(question.count))
+    for_pod = hidden and (not booked or first)
     try:
         return question.with_memory(for_pod=for_pod)
     except Refusal as refusal:

@@ -22,6 +22,8 @@ class Outcome:
     roots: frozenset[str]
     """The cgroups above all pods."""
     ended: tuple[PodSpec, ...]
+    deleted: tuple[str, ...]
+    """The uids of pods that will not come back, as an ended one may after a reboot."""
     overwrites: tuple[Overwrite, ...]
     updates: tuple[Update, ...]
     """Changes to containers' specs, which the reply has to carry."""
@@ -37,8 +39,15 @@ def conclude(books: Books, *, with_updates: bool) -> Outcome:
     finally:
         changes = books.end_step()
     records = {uid: _record(books, uid) for uid in changes.pods}
-    ended, overwrites = tuple(changes.ended), tuple(changes.overwrites)
-    return Outcome(records, books.roots, ended, overwrites, updates, tuple(changes.events))
+    return Outcome(
+        records,
+        books.roots,
+        tuple(changes.ended),
+        tuple(changes.deleted),
+        tuple(changes.overwrites),
+        updates,
+        tuple(changes.events),
+    )
 
 
 def _record(books: Books, uid: str) -> PodRecord | None:

@@ -15,13 +15,18 @@ from nri_plugin.allocation.state import Claim, Container, Pod, Sizing
 from nri_plugin.allocation.workload import ContainerSpec
 
 
-def note_size(pod: Pod, claim: Claim, spec: ContainerSpec) -> None:
+def note_size(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) -> None:
     """Follow a container's new size in its pod's total, which the runtime never updates."""
     before, claim.millicpus = claim.millicpus, spec.size.millicpus
-    if claim.millicpus and (spec.bare or (before and claim.sizing is not Sizing.OWN)):
-        pod.millicpus = claim.millicpus if claim.millicpus != before else pod.millicpus
-    elif before:
+    if claim.millicpus and (spec.bare or claim.sizing is not Sizing.OWN):
+        if before not in (0, claim.millicpus):
+            pod.millicpus = claim.millicpus
+        return
+    if before or (claim.surely_own and not pod.shape and spec.id in books.containers):
         pod.millicpus += claim.millicpus - before
+    if claim.millicpus < pod.millicpus and not claim.surely_own:
+        measure_total(books, pod, [claim.millicpus])
+        claim.surely_own = claim.millicpus < pod.millicpus
 
 
 def measure_total(books: Books, pod: Pod, sizes: Sequence[int] = ()) -> bool:
@@ -33,7 +38,9 @@ def measure_total(books: Books, pod: Pod, sizes: Sequence[int] = ()) -> bool:
     if possible and pod.millicpus not in possible:
         books.touch(pod)
         likely = (sum(sizes), *sizes, possible[-1] // 1000 * 1000, possible[-1])
-        pod.millicpus = next(each for each in likely if each in possible)
+        # kubelet leaves the cgroup as it is when it resizes a container that is not running.
+        at_least = sum(c.millicpus for c in pod.claims.values() if c.surely_own and c.container)
+        pod.millicpus = max(next(each for each in likely if each in possible), at_least)
     return bool(possible)
 
 
@@ -53,42 +60,56 @@ def left_behind(books: Books, pod: Pod) -> list[Container]:
     return [each for each in suspects if possible and _asks(each) > possible[-1]]
 
 
-def mark_inheritors(books: Books, pod: Pod, containers: Iterable[Container]) -> list[Container]:
-    """Find those of a pod's live containers whose size is not their own. Return the newly found."""
+def mark_inheritors(
+    books: Books, pod: Pod, containers: Iterable[Container], favourite: Container | None = None
+) -> list[Container]:
+    """Find those of a pod's live containers whose size is not their own. Return the newly found.
+
+    Of several that all show the total, one keeps it: other things being equal, the `favourite`.
+    """
     found = left_behind(books, pod)
     for each in found:
         assert each.claim
         each.claim.sizing = Sizing.INHERITED
-    return found + _mark_by_sum(books, pod, containers)
+    return found + _mark_by_sum(books, pod, containers, favourite)
 
 
-def _mark_by_sum(books: Books, pod: Pod, containers: Iterable[Container]) -> list[Container]:
+def _mark_by_sum(
+    books: Books, pod: Pod, containers: Iterable[Container], favourite: Container | None
+) -> list[Container]:
     sized = [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
     if len(sized) < 2:
-        return [each for each in sized if _mark_without_quotas(pod, each)]
+        return []
     sizes = [_asks(each) for each in sized]
     measured = measure_total(books, pod, sizes)
     if sum(sizes) <= pod.millicpus and not any(each.spec.bare for each in sized):
-        return [each for each in sized if _mark_without_quotas(pod, each)]
-    # Unless it is measured, the total may have grown without our hearing of it.
-    suspects = [
-        each
-        for each in sized
-        if each.spec.bare
-        or _asks(each) == pod.millicpus
-        or (_asks(each) > pod.millicpus and not measured)
-    ]
-    chosen = min(suspects, key=_priority) if len(suspects) == len(sized) else None
+        return []
+    suspects = [each for each in sized if _may_inherit(each, measured=measured)]
+    chosen = None
+    if len(suspects) == len(sized):
+        chosen = min(suspects, key=lambda c: (*_traits(c), c is not favourite, not c.grant.cpus))
     found = [each for each in suspects if each is not chosen]
     for claim in pod.claims.values() if found and not chosen else ():
         if claim.sizing is Sizing.YIELDED:
             claim.sizing = Sizing.INHERITED  # The neighbour that it gave way to had no size either.
     for each in found:
         assert each.claim
-        alike = chosen and _priority(chosen)[:2] == _priority(each)[:2]
-        each.claim.sizing = Sizing.YIELDED if alike and _wants_cpus(each) else Sizing.INHERITED
+        alike = chosen and _traits(chosen) == _traits(each) and _wants_cpus(each)
+        each.claim.sizing = Sizing.YIELDED if alike else Sizing.INHERITED
         pod.millicpus = max(pod.millicpus, _asks(each))
     return found
+
+
+def _may_inherit(container: Container, *, measured: bool) -> bool:
+    pod, asks = container.pod, _asks(container)
+    if container.spec.bare or (container.claim and container.claim.surely_own):
+        return container.spec.bare
+    # Unless it is measured, the total may have changed without our hearing of it.
+    return asks == pod.millicpus or (not measured and asks >= min(pod.millicpus, _first_total(pod)))
+
+
+def _first_total(pod: Pod) -> int:
+    return pod.spec.total.millicpus or pod.millicpus
 
 
 def needs_quota(pod: Pod) -> bool:
@@ -109,27 +130,22 @@ def keep_quota(books: Books, pod: Pod) -> None:
         books.touch(pod)
 
 
-def _mark_without_quotas(pod: Pod, container: Container) -> bool:
-    """Mark a container that has only a request, on a node where kubelet sends no CPU limits.
+def inherits_unseen_limit(container: Container) -> bool:
+    """Whether a new container has only a request, on a node where kubelet sends no CPU limits.
 
     Its memory limit is then the pod's, though its CPUs are fewer. In an ordinary pod that happens
     beside an init container with more CPUs.
     """
-    total, size, claim = pod.spec.total, container.spec.size, container.claim
-    inherits = not total.quota and size.memory == total.memory and size.millicpus < pod.millicpus
-    if not (claim and inherits) or container.grant.cpus or pod.inits:
+    pod, size = container.pod, container.spec.size
+    if pod.spec.total.quota or pod.inits or size.memory != pod.spec.total.memory:
         return False
-    if any(
-        other.millicpus == pod.millicpus for other in pod.claims.values() if not other.container
-    ):
-        return False
-    claim.sizing = Sizing.INHERITED
-    return True
+    after_init = any(c.millicpus == pod.millicpus for c in pod.claims.values() if not c.container)
+    return 0 < size.millicpus < pod.millicpus and not after_init
 
 
-def _priority(container: Container) -> tuple[bool, int, bool]:
+def _traits(container: Container) -> tuple[bool, int]:
     """Rank containers that all show the total. Less memory than another's must be its own."""
-    return not _wants_cpus(container), container.spec.size.memory, not container.grant.cpus
+    return not _wants_cpus(container), container.spec.size.memory
 
 
 def _wants_cpus(container: Container) -> bool:

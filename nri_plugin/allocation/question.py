@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from nri_plugin.allocation.annotations import opts_any_out
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.room import count_unbooked_pages, held_for_others, room_for
 from nri_plugin.allocation.shaping import peak_request
@@ -60,8 +61,8 @@ class Question:
         """Place CPUs and memory. `for_pod` books the pod's huge pages, wherever they were."""
         pod, request = self.container.pod, self._request()
         request.hugepages = pod.spec.hugepages if for_pod else self.container.hugepages or {}
-        if not for_pod:
-            request.mems |= NodeSet.of(pod.hugepages)
+        if not (for_pod or request.mems):
+            request.mems = NodeSet.of(pod.hugepages)
         room = room_for(self.books, self.own, self.start, pod.hugepages if for_pod else {})
         if request.hugepages and not self.running:
             own_nodes = {*pod.hugepages, *(n for claim in self.own for n in claim.grant.booking)}
@@ -118,7 +119,8 @@ class Question:
             try:
                 return choose(self._for_whole_pod(request), room, policy)
             except Refusal:
-                if not pod.within:  # Once admitted, its total may have been an init container's.
+                # Its total may be an init container's that has run, or include one that opts out.
+                if not (pod.within or opts_any_out(pod.spec.annotations)):
                     raise
         return choose(request, room, policy)
 

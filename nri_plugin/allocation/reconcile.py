@@ -76,9 +76,11 @@ def reconcile_size(
         books.set_waiting(container, None)
 
 
-def take_back_guesses(books: Books, pod: Pod, containers: Iterable[Container]) -> None:
+def take_back_guesses(
+    books: Books, pod: Pod, containers: Iterable[Container], favourite: Container | None = None
+) -> None:
     """Return to the pool those of a pod's containers that turn out to have inherited their size."""
-    for container in mark_inheritors(books, pod, containers):
+    for container in mark_inheritors(books, pod, containers, favourite):
         if container.spec.id not in books.containers:
             continue  # It is only now being created.
         books.touch(pod)

@@ -84,6 +84,7 @@ class ClaimRecord(Struct, omit_defaults=True):
     """With `pod_level`, it tells `Sizing.INHERITED` from `Sizing.YIELDED`."""
     millicpus: int | None = None
     """Version 0.1.0 wrote none."""
+    surely_own: bool = False
     whole: tuple[GrantRecord, CpuSet] | None = None
     from_last_boot: bool = False
     planned: bool = False
@@ -100,6 +101,7 @@ class ClaimRecord(Struct, omit_defaults=True):
             pod_level=claim.sizing is not Sizing.OWN,
             inherited=claim.sizing is Sizing.INHERITED,
             millicpus=claim.millicpus,
+            surely_own=claim.surely_own,
             whole=claim.whole and (GrantRecord.of(claim.whole.grant), claim.whole.keep),
             from_last_boot=claim.from_last_boot,
             planned=claim.planned,
@@ -131,6 +133,7 @@ class ClaimRecord(Struct, omit_defaults=True):
             keep=self.keep,
             why=self.why,
             millicpus=self.millicpus or 0,
+            surely_own=self.surely_own,
             sizing=sizing if self.pod_level else Sizing.OWN,
             whole=self.whole and WholeHold(self.whole[0].restore(), self.whole[1]),
             from_last_boot=self.from_last_boot,

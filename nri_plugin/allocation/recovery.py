@@ -116,9 +116,9 @@ def _enter(books: Books, pod: Pod, spec: ContainerSpec) -> Container:
 
 def _take_on(books: Books, arrivals: _Arrivals, cause: Cause) -> None:
     guaranteed = {c: stored for c, stored in arrivals.items() if c.pod.spec.qos is Qos.GUARANTEED}
-    by_pod: dict[Pod, list[Container]] = {}
-    for container in guaranteed:
-        by_pod.setdefault(container.pod, []).append(container)
+    by_pod: dict[Pod, dict[Container, ClaimRecord | None]] = {}
+    for container, stored in guaranteed.items():
+        by_pod.setdefault(container.pod, {})[container] = stored
     for pod, containers in by_pod.items():
         if newest := [each.spec for each in containers if inits.is_first_run(pod, each.spec)]:
             stopped = [
@@ -146,11 +146,15 @@ def _take_on(books: Books, arrivals: _Arrivals, cause: Cause) -> None:
             books.outdate_spec(container)
 
 
-def _judge_sizes(books: Books, pod: Pod, arrivals: list[Container]) -> list[Container]:
+def _judge_sizes(books: Books, pod: Pod, arrivals: _Arrivals) -> list[Container]:
     """Bring the pod's total up to date, and return the containers found to inherit their size."""
-    for container in arrivals:
-        assert container.claim
-        pod_level.note_size(pod, container.claim, container.spec)
+    for container, stored in arrivals.items():
+        claim, spec = container.claim, container.spec
+        assert claim
+        pod_level.note_size(books, pod, claim, spec)
+        # Without a record, pinned CPUs and memory of its own are taken as proof enough.
+        if not (stored or spec.bare) and claim.grant.cpus:
+            claim.surely_own |= spec.size.memory < pod.spec.total.memory
     live = pod.containers.values()
     # With no record and no cgroup to tell the total, CPUs that were granted are not judged again.
     if not pod_level.measure_total(books, pod, [each.spec.size.millicpus for each in live]):

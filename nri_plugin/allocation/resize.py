@@ -10,11 +10,10 @@ from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
 from nri_plugin.allocation.offers import accept, note_refusal, offer, use_hints
 from nri_plugin.allocation.pod_level import measure_total, note_size
-from nri_plugin.allocation.pod_scope import release_rest
 from nri_plugin.allocation.question import Offer
 from nri_plugin.allocation.reconcile import catch_up, reconcile_size, take_back_guesses
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
-from nri_plugin.allocation.state import Claim, Container, Pending, Sizing, SpecState
+from nri_plugin.allocation.state import REST_OF_POD, Claim, Container, Pending, Sizing, SpecState
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, ResizeRequest, Size
 from nri_plugin.placement import refusals
 from nri_plugin.placement.request import Refusal
@@ -35,7 +34,6 @@ def request(
     # kubelet puts the pod's quota back whenever it tries a resize.
     books.note_overwrite(pod, Overwrite(pod.spec.cgroup, only_quota=True))
     pod.restores_quota = False
-    release_rest(books, pod)
     size = _size_asked(books, container, asked)
     if asked.bare and size.millicpus and not spec.bare:
         spec.bare = True  # Whatever comes of the resize, this shows that its size is inherited.
@@ -90,7 +88,10 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
     if count == owned and not (size.memory != before.memory and container.policy.static_memory):
         return Offer(claim.grant, claim.why)
     keep = keep_after_notice(books, container, size, count, claim.keep)
-    return offer(books, container, size, count, claim.grant, keep=keep)
+    # What pod scope keeps for the rest of its pod is its own pod's to use.
+    rest = container.pod.claims.get(REST_OF_POD)
+    borrowing = [rest] if rest and not rest.planned else []
+    return offer(books, container, size, count, claim.grant, keep=keep, borrowing=borrowing)
 
 
 def confirm(books: Books, container: Container, reported: ContainerSpec) -> None:
@@ -136,12 +137,15 @@ def _complete(books: Books, container: Container, claim: Claim, pending: Pending
 def _follow_in_pod(books: Books, container: Container, claim: Claim) -> None:
     """Draw from a container's new size what it says about its pod."""
     pod, spec = container.pod, container.spec
-    got_own_size = claim.sizing is not Sizing.OWN and not spec.bare
-    if got_own_size and spec.size.millicpus != claim.millicpus:
+    changed = spec.size.millicpus != claim.millicpus
+    got_own_size = changed and claim.sizing is not Sizing.OWN and not spec.bare
+    if got_own_size:
         claim.sizing, claim.millicpus = Sizing.OWN, spec.size.millicpus
+    note_size(books, pod, claim, spec)
+    if changed:
         take_back_guesses(books, pod, pod.containers.values())
+    if got_own_size:
         reconcile_size(books, container, Cause.POD_LEVEL)
-    note_size(pod, claim, spec)
 
 
 def settle(books: Books, container: Container, reported: Size | None = None) -> None:

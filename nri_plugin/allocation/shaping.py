@@ -23,6 +23,7 @@ def describe_claim(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) ->
     assert pod.shape
     own = pod.shape.container(spec.name)
     claim.hugepages = own.hugepages if own else {}
+    claim.surely_own = own is not None and not own.inherits
     if own is None:
         # A debug container, which shows its pod's total if that has one.
         claim.sizing = Sizing.INHERITED if spec.size.millicpus else Sizing.OWN

@@ -116,6 +116,8 @@ class Claim:
     millicpus: int = 0
     """The size of its latest container."""
     sizing: Sizing = Sizing.OWN
+    surely_own: bool = False
+    """It has been smaller than its pod, so it does not inherit its size."""
     broken: bool = False
     """Some CPUs of this hold have been lost."""
     resized: bool = False

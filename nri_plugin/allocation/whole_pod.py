@@ -116,7 +116,7 @@ def _set_aside(books: Books, pod: Pod, plan: PodPlan) -> None:
         assert each.container.claim
         tried = each.container.claim
         hold = Claim(tried.name, keep=tried.keep, why=tried.why, sizing=tried.sizing, planned=True)
-        hold.hugepages = tried.hugepages
+        hold.hugepages, hold.surely_own = tried.hugepages, tried.surely_own
         books.assign(pod, hold, None, each.grant)
     extra = NO_GRANT.with_cpus(_cpus(plan.containers) - _cpus(lasting))
     extra = extra._replace(booking=_memory_beyond(plan.containers, lasting))

@@ -64,7 +64,7 @@ def simulate(
     from nri_plugin.placement.policy import Strategy
     from nri_plugin.simulation.equipment import equip, read_policy
     from nri_plugin.simulation.machine_file import load_machine
-    from nri_plugin.simulation.outcome import outcome_json
+    from nri_plugin.simulation.results import outcome_json
     from nri_plugin.simulation.scenario import play
 
     machine, extended = equip(load_machine(shape), equipment)

@@ -16,10 +16,12 @@ from nri_plugin.errors import Trouble
 from nri_plugin.host.boot_record import read_boot_record, write_boot_record
 
 GATHER_S = 0.2
-FORGET_AFTER_S = 30.0
-"""How long the mere end of pods waits to be written. At a shutdown they all end."""
+FORGET_AFTER_S = 900.0
+"""How long a pod stays in the file after its end, unless it is deleted. A shutdown ends all."""
 
 _DISK_PATIENCE_S = 1.0
+_RETRY_S = 60.0
+_MOST_ENDED = 500
 
 log = logging.getLogger(__name__)
 
@@ -40,57 +42,57 @@ class BootRecorder:
 
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
-        self._changes: dict[str, PodRecord | None] = {}
-        self._pods: dict[str, PodRecord] = {}
+        self._live: dict[str, PodRecord] = {}
+        self._ended: dict[str, tuple[PodRecord, float]] = {}
+        """With the time of each one's end, the latest last."""
         self._written: Mapping[str, PodRecord] | None = None
         self._changed = asyncio.Event()
         self._trouble = Trouble()
 
     def note(self, outcome: Outcome) -> None:
-        if outcome.records:
-            self._changes |= outcome.records
+        for uid, record in outcome.records.items():
+            if record:
+                self._live[uid] = record
+                self._ended.pop(uid, None)
+            elif last := self._live.pop(uid, None):
+                self._ended[uid] = last, time.monotonic()
+        for uid in outcome.deleted:
+            self._ended.pop(uid, None)
+        while len(self._ended) > _MOST_ENDED:
+            del self._ended[next(iter(self._ended))]
+        if outcome.records or outcome.deleted:
             self._changed.set()
-            # While the disk hangs, nothing else takes these.
-            if len(self._changes) > 2 * len(self._pods) + 1000:
-                self._take_changes()
 
     async def run(self) -> None:
-        await self._changed.wait()
         while True:
+            with suppress(TimeoutError):
+                waits = self._ended or self._trouble
+                await asyncio.wait_for(self._changed.wait(), _RETRY_S if waits else None)
             await asyncio.sleep(GATHER_S)
-            if self._has_news():
-                await self._write()
-            try:
-                behind = self._pods != self._written
-                await asyncio.wait_for(self._changed.wait(), FORGET_AFTER_S if behind else None)
-            except TimeoutError:
-                await self._write()
+            await self._write_if_changed()
 
     async def close(self) -> None:
-        if (self._changes or self._pods) and self._has_news():
+        if self._changed.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._write(), _DISK_PATIENCE_S)
+                await asyncio.wait_for(self._write_if_changed(), _DISK_PATIENCE_S)
 
-    def _has_news(self) -> bool:
+    async def _write_if_changed(self) -> None:
         self._changed.clear()
-        self._take_changes()
-        written = self._written or {}
-        return any(written.get(uid) != record for uid, record in self._pods.items())
-
-    def _take_changes(self) -> None:
-        for uid, record in self._changes.items():
-            self._pods.pop(uid, None)
-            if kept := record and worth_remembering(record):
-                self._pods[uid] = kept
-        self._changes = {}
-
-    async def _write(self) -> None:
-        pods = dict(self._pods)
+        oldest = time.monotonic() - FORGET_AFTER_S
+        self._ended = {uid: each for uid, each in self._ended.items() if each[1] > oldest}
+        # Of two that name one CPU, the earlier in the file gets it.
+        records = self._live | {uid: record for uid, (record, _) in reversed(self._ended.items())}
+        pods = {uid: kept for uid, each in records.items() if (kept := worth_remembering(each))}
+        if pods == self._written:
+            return
         try:
             await asyncio.to_thread(write_boot_record, self._state_dir, pods)
         except OSError as error:
             if self._trouble.begins(str(error.strerror)):
                 log.error("cannot record the CPUs for after a reboot: %s", error)
+        except asyncio.CancelledError:
+            self._changed.set()  # So that `close` sees it through.
+            raise
         else:
             self._written = pods
             self._trouble.ends()

@@ -60,7 +60,7 @@ class Handlers:
         self._by_name: dict[str, Callable[[EventMessage], Awaitable[bytes]]] = {
             "RunPodSandbox": self._run_pod,
             "StopPodSandbox": self._stop_pod,
-            "RemovePodSandbox": self._stop_pod,
+            "RemovePodSandbox": self._remove_pod,
             "CreateContainer": self._create,
             "StartContainer": self._start,
             "PostStartContainer": self._started,
@@ -112,6 +112,11 @@ class Handlers:
     async def _stop_pod(self, event: EventMessage) -> bytes:
         uid, sandbox = messages.pod_uid(event.pod), event.pod.id
         self._engine.step(lambda books: lifecycle.stop_sandbox(books, uid, sandbox))
+        return b""
+
+    async def _remove_pod(self, event: EventMessage) -> bytes:
+        uid, sandbox = messages.pod_uid(event.pod), event.pod.id
+        self._engine.step(lambda books: lifecycle.remove_sandbox(books, uid, sandbox))
         return b""
 
     async def _create(self, event: EventMessage) -> bytes:

@@ -27,7 +27,7 @@ from nri_plugin.errors import Trouble, UserError
 from nri_plugin.host.node_rules import read_rules, require_cgroup_v2
 from nri_plugin.host.pod_roots import possible_roots
 from nri_plugin.host.probe import HostProbe
-from nri_plugin.host.store import FILE_NAME, Store
+from nri_plugin.host.store import FILE_NAME, IN_CHARGE, Store
 from nri_plugin.host.sysfs import fingerprint
 from nri_plugin.kube.podresources_server import PodResourcesServer
 from nri_plugin.monitoring.monitor import Monitor
@@ -51,7 +51,7 @@ def serve(config_path: Path | None) -> None:
     rules = read_rules(config)
     os.umask(0o077)
     _lock(config.run_dir)
-    first_since_boot = not (config.run_dir / FILE_NAME).exists()
+    first_since_boot = not any((config.run_dir / name).exists() for name in (FILE_NAME, IN_CHARGE))
     # A reply waits this long for the interpreter while a helper thread has it.
     sys.setswitchinterval(0.0001)
     probe, store, enforcer = (

@@ -13,6 +13,7 @@ from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.cpusets import Cpusets
+from nri_plugin.enforcement.guarded import Guarded
 from nri_plugin.enforcement.notices import Notices
 from nri_plugin.enforcement.partitions import Partitions
 from nri_plugin.host.cgroups import Cgroups
@@ -46,6 +47,7 @@ class Enforcer:
         defer: Callable[[Callable[[], None]], None] = after_the_reply,
     ) -> None:
         self._cpusets, self._defer = cpusets, defer
+        others = [Guarded(each) for each in others]
         cpusets.surround_with(others)
         self._actuators = [*others, cpusets]
 

@@ -20,6 +20,7 @@ from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import partitions
 from nri_plugin.allocation.state import Pod
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import Config, HostIsolation
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.host.cgroups import Cgroups
@@ -34,10 +35,13 @@ log = logging.getLogger(__name__)
 
 
 def partitions_supported(host_root: Path) -> bool:
-    release = re.match(r"(\d+)\.(\d+)", read_text(f"{host_root}/proc/sys/kernel/osrelease") or "")
+    host = HostPaths(host_root)
+    release = re.match(
+        r"(\d+)\.(\d+)", read_text(str(host.ours("/proc/sys/kernel/osrelease"))) or ""
+    )
     if release:
         return (int(release[1]), int(release[2])) >= OLDEST_KERNEL
-    return any((host_root / "sys/fs/cgroup").glob("*/cpuset.cpus.exclusive"))
+    return any(host.ours("/sys/fs/cgroup").glob("*/cpuset.cpus.exclusive"))
 
 
 def wanted_isolation(setting: HostIsolation, policy: Policy) -> HostIsolation:

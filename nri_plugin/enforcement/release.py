@@ -11,7 +11,7 @@ from nri_plugin.enforcement.undo import running_containers
 from nri_plugin.errors import UserError
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.pod_roots import possible_roots
-from nri_plugin.host.store import FILE_NAME, Stored, Unreadable, lost, read_store
+from nri_plugin.host.store import Stored, Unreadable, lost, read_store
 from nri_plugin.host.systemd import Unreachable
 
 
@@ -42,9 +42,6 @@ def release_all(config: Config) -> list[str]:
 
 def _stored(config: Config) -> Stored:
     guess_roots = partial(possible_roots, config)
-    # Every daemon makes a store, so a `runDir` without one has lost it.
-    if config.run_dir.exists() and not (config.run_dir / FILE_NAME).exists():
-        return lost(guess_roots)
     try:
         return read_store(config.run_dir, guess_roots)
     except Unreadable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import msgspec
 from nri_plugin.allocation.records import PodRecord, decode_cpus, encode
 
 FILE_NAME = "last-boot.json"
+_WRITING = threading.Lock()
+"""A write that nobody waits for any more may still be going on."""
 
 
 class _File(msgspec.Struct):
@@ -32,8 +35,8 @@ def write_boot_record(state_dir: Path, pods: Mapping[str, PodRecord]) -> None:
     """Replace the file, so that a power cut leaves the old one or the new. Raises OSError."""
     state_dir.mkdir(parents=True, exist_ok=True)
     draft = state_dir / f"{FILE_NAME}.new"
-    with draft.open("wb") as file:
+    with _WRITING, draft.open("wb") as file:
         file.write(encode(_File(dict(pods))))
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(state_dir / FILE_NAME)
+        draft.replace(state_dir / FILE_NAME)

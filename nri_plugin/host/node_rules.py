@@ -8,6 +8,7 @@ from pathlib import Path
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.config import values
 from nri_plugin.config.kubelet_files import RESERVING_KEYS, kubelet_reservation
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import Config
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.files import HostFiles
@@ -153,7 +154,7 @@ def _capacity(config: Config, machine: Machine) -> Booking:
 
 def cgroup_controllers(host_root: Path) -> list[str] | None:
     """List the controllers of cgroup v2, or return None under cgroup v1."""
-    listed = read_text(f"{host_root}/sys/fs/cgroup/cgroup.controllers")
+    listed = read_text(str(HostPaths(host_root).ours("/sys/fs/cgroup/cgroup.controllers")))
     return None if listed is None else listed.split()
 
 

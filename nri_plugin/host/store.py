@@ -21,6 +21,8 @@ from nri_plugin.allocation.records import VERSION, PodRecord, decode_cpus, encod
 from nri_plugin.errors import Trouble, UserError
 
 FILE_NAME = "state.db"
+IN_CHARGE = "in-charge"
+"""An empty file that is there while we have settings in force. It tells a lost store from none."""
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS pods (uid TEXT PRIMARY KEY, record BLOB) WITHOUT ROWID",
     "CREATE TABLE IF NOT EXISTS roots (cgroup TEXT PRIMARY KEY) WITHOUT ROWID",
@@ -66,7 +68,7 @@ def read_store(run_dir: Path, guess_roots: GuessRoots = lambda: USUAL_ROOTS) -> 
     """Read the store without changing it, also beside a running daemon. Raises Unreadable."""
     path = run_dir / FILE_NAME
     if not path.exists():
-        return Stored({}, frozenset())
+        return lost(guess_roots) if (run_dir / IN_CHARGE).exists() else Stored({}, frozenset())
     try:
         with closing(_open_to_read(path)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -195,6 +197,9 @@ class Store:
             self._give_up(error)
 
     def _rewrite(self) -> None:
+        with suppress(OSError):
+            marker = self._path.with_name(IN_CHARGE)
+            marker.touch() if self._roots else marker.unlink()
         try:
             database = self._database = self._database or self._open()
             with database:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
 
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.errors import UserError
 from nri_plugin.host.kernelfile import names_in, read_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
@@ -23,13 +24,13 @@ _SLOW_BELOW = 0.8
 
 
 def read_machine(host_root: Path) -> Machine:
-    base = f"{host_root}/{_CPU}"
+    base = _at(host_root, _CPU)
     online = _online(host_root)
     if not online:
-        raise UserError(f"found no online CPUs in {host_root / _CPU}")
+        raise UserError(f"found no online CPUs in {base}")
 
     socket_of = _sockets(base, online)
-    node_dirs = _numbered(f"{host_root}/{_NODE}", "node")
+    node_dirs = _numbered(_at(host_root, _NODE), "node")
     node_of = _nodes(node_dirs, socket_of)
     l3_of = _l3s(base, online, socket_of)
 
@@ -46,38 +47,38 @@ def read_machine(host_root: Path) -> Machine:
         for core in cores
         for cpu in core
     )
-    name = _text(f"{host_root}/proc/sys/kernel/hostname") or "host"
+    name = _text(_at(host_root, "proc/sys/kernel/hostname")) or "host"
     return Machine(name, cpus, _memory(host_root, node_dirs), _cpulist(f"{base}/isolated"))
 
 
 def present_cpus(host_root: Path) -> CpuSet:
     """Return the CPUs that the machine has, online or not."""
-    base = f"{host_root}/{_CPU}"
+    base = _at(host_root, _CPU)
     listed = _cpulist(f"{base}/present") or _cpulist(f"{base}/offline")
     return listed | _online(host_root) | CpuSet.of(_numbered(base, "cpu"))
 
 
 def fingerprint(host_root: Path) -> object:
     """Return a value that changes when CPUs go on or offline, or the huge pages change."""
-    node_dirs = _numbered(f"{host_root}/{_NODE}", "node")
-    places = node_dirs.values() or [f"{host_root}/sys/kernel/mm"]
+    node_dirs = _numbered(_at(host_root, _NODE), "node")
+    places = node_dirs.values() or [_at(host_root, "sys/kernel/mm")]
     return _online(host_root), [_hugepages(place) for place in places]
 
 
 def free_hugepages(host_root: Path, node: int) -> dict[int, int]:
     """Count a NUMA node's free huge pages, by page size in bytes."""
-    sizes = _numbered(f"{host_root}/{_NODE}/node{node}/hugepages", "hugepages-", "kB")
+    sizes = _numbered(_at(host_root, f"{_NODE}/node{node}/hugepages"), "hugepages-", "kB")
     counts = {size * 1024: _number(f"{path}/free_hugepages") for size, path in sizes.items()}
     return {size: count for size, count in counts.items() if count is not None}
 
 
 def nodes_with_ordinary_memory(host_root: Path) -> NodeSet:
     """Return the nodes whose memory is for anyone. A GPU's is online only as movable."""
-    return _cpulist(f"{host_root}/{_NODE}/has_normal_memory")
+    return _cpulist(_at(host_root, f"{_NODE}/has_normal_memory"))
 
 
 def _online(host_root: Path) -> CpuSet:
-    base = f"{host_root}/{_CPU}"
+    base = _at(host_root, _CPU)
     return _cpulist(f"{base}/online") or CpuSet.of(
         cpu for cpu, path in _numbered(base, "cpu").items() if _text(f"{path}/online") != "0"
     )
@@ -154,8 +155,8 @@ def _nodes(node_dirs: dict[int, str], socket_of: dict[int, int]) -> dict[int, in
 
 def _memory(host_root: Path, node_dirs: dict[int, str]) -> list[NumaNode]:
     if not node_dirs:
-        pages = _hugepages(f"{host_root}/sys/kernel/mm")
-        return [NumaNode(0, _total(f"{host_root}/proc"), {0: default_distance(0, 0)}, pages)]
+        pages = _hugepages(_at(host_root, "sys/kernel/mm"))
+        return [NumaNode(0, _total(_at(host_root, "proc")), {0: default_distance(0, 0)}, pages)]
     nodes = []
     for node, path in node_dirs.items():
         # A row is in the order of the nodes, whatever their ids.
@@ -183,14 +184,14 @@ def _hugepages(directory: str) -> dict[int, int]:
 
 def _slow(host_root: Path, cores: list[CpuSet]) -> CpuSet:
     online = CpuSet.union(cores)
-    if fast := _cpulist(f"{host_root}/sys/devices/cpu_core/cpus") & online:
+    if fast := _cpulist(_at(host_root, "sys/devices/cpu_core/cpus")) & online:
         return online - fast
-    if slow := _cpulist(f"{host_root}/sys/devices/cpu_atom/cpus") & online:
+    if slow := _cpulist(_at(host_root, "sys/devices/cpu_atom/cpus")) & online:
         return EMPTY if slow == online else slow
     capacities = {}
     for core in cores:
         # The kernel gives every CPU a capacity, or none.
-        if not (capacity := _number(f"{host_root}/{_CPU}/cpu{core.lowest}/cpu_capacity")):
+        if not (capacity := _number(_at(host_root, f"{_CPU}/cpu{core.lowest}/cpu_capacity"))):
             return EMPTY
         capacities[core] = capacity
     threshold = _SLOW_BELOW * max(capacities.values())
@@ -207,6 +208,10 @@ def _numbered(directory: str, prefix: str, suffix: str = "") -> dict[int, str]:
     pattern = re.compile(f"{prefix}([0-9]+){suffix}")
     matches = filter(None, map(pattern.fullmatch, names_in(directory)))
     return dict(sorted((int(match[1]), f"{directory}/{match[0]}") for match in matches))
+
+
+def _at(host_root: Path, name: str) -> str:
+    return str(HostPaths(host_root).ours(name))
 
 
 def _text(path: str) -> str:

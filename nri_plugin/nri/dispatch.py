@@ -50,7 +50,7 @@ class Service(Protocol):
     def disconnected(self) -> None: ...
 
 
-class Call(NamedTuple):
+class Route(NamedTuple):
     name: str
     """The event's name, also where it came inside a `StateChange`."""
     answer: Callable[[], Awaitable[bytes]]
@@ -65,22 +65,22 @@ class Dispatcher:
         self.synchronized = False
         """Whether the last part of a Synchronize has been answered."""
 
-    def route(self, method: str, payload: bytes) -> Call:
+    def route(self, method: str, payload: bytes) -> Route:
         """Raises CallError for an unknown method, and DecodeError for a garbled request."""
         if method in _WITH_METHODS:
             event = nri_pb2.Event.FromString(payload)
-            return Call(method, partial(self._service.handle, method, event))
+            return Route(method, partial(self._service.handle, method, event))
         if method == "StateChange":
             change = nri_pb2.StateChangeEvent.FromString(payload)
             if name := messages.EVENTS.get(change.event):
-                return Call(name, partial(self._service.handle, name, change))
+                return Route(name, partial(self._service.handle, name, change))
         elif method == "Synchronize":
-            return Call(method, partial(self._synchronize, payload))
+            return Route(method, partial(self._synchronize, payload))
         elif method == "Configure":
-            return Call(method, partial(self._configure, payload))
+            return Route(method, partial(self._configure, payload))
         elif method not in ("PostCreateContainer", "Shutdown"):
             raise CallError(Code.UNIMPLEMENTED, f"unknown method {method[:100]!r}")
-        return Call(method, _nothing)
+        return Route(method, _nothing)
 
     async def _configure(self, payload: bytes) -> bytes:
         self._service.configure(nri_pb2.ConfigureRequest.FromString(payload))

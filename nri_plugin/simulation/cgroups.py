@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
+from nri_plugin.allocation.cgroup_paths import lineage
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Qos
 from nri_plugin.manifests.cri import MAX_SHARES, MIN_SHARES
 from nri_plugin.placement.quantity import format_bytes
@@ -72,7 +73,7 @@ class CgroupTree:
         self._partitions = partitions
         self._new_files = _NEW_CGROUP | (_PARTITION_FILES if partitions else {})
         self._kubepods = [*filter(None, cgroup_root.split("/")), "kubepods"]
-        self._above_kubepods = _lineage(self.qos_cgroup(Qos.GUARANTEED))[:-1]
+        self._above_kubepods = lineage(self.qos_cgroup(Qos.GUARANTEED))[:-1]
         self._thread_ids = itertools.count(1000)
         self._threads: dict[str, list[int]] = {}
         """For each container's or sandbox's cgroup."""
@@ -212,17 +213,17 @@ class CgroupTree:
 
         A partition has its CPUs whatever the cpusets above it say, and nobody else has them.
         """
-        levels, available = _lineage(cgroup), self.online
+        levels, available = lineage(cgroup), self.online
         candidates = [*self._populated_below, *self._threads] if self._partitions else []
         partitions = {each: cpus for each in candidates if (cpus := self._partition(each))}
-        for depth, level in enumerate(_lineage(cgroup), start=1):
+        for depth, level in enumerate(lineage(cgroup), start=1):
             if level in partitions:
-                levels, available = _lineage(cgroup)[depth:], partitions.pop(level)
+                levels, available = lineage(cgroup)[depth:], partitions.pop(level)
         taken = CpuSet.union(partitions.values())
         return self._inherited(levels, "cpuset.cpus", available - taken)
 
     def effective_mems(self, cgroup: str) -> NodeSet:
-        return self._inherited(_lineage(cgroup), "cpuset.mems", self.memory_nodes)
+        return self._inherited(lineage(cgroup), "cpuset.mems", self.memory_nodes)
 
     def _inherited(self, levels: list[str], name: str, effective: CpuSet) -> CpuSet:
         for level in levels:
@@ -234,7 +235,7 @@ class CgroupTree:
         if self.read(cgroup, "cpuset.cpus.partition") not in ("root", "isolated"):
             return EMPTY
         cpus = self.online
-        for level in _lineage(cgroup):
+        for level in lineage(cgroup):
             cpus &= CpuSet.parse(self.read(level, "cpuset.cpus.exclusive"))
         return cpus
 
@@ -265,14 +266,9 @@ class CgroupTree:
         self.write(scope, "cgroup.threads", "\n".join(map(str, self._threads[scope])))
 
     def _count_populated(self, scope: str, change: int) -> None:
-        for level in _lineage(scope)[:-1]:
+        for level in lineage(scope)[:-1]:
             before = self._populated_below.pop(level, 0)
             if before + change:
                 self._populated_below[level] = before + change
             if not (before and before + change):
                 write_files(self.root / level, _UNPOPULATED if before else _POPULATED)
-
-
-def _lineage(cgroup: str) -> list[str]:
-    """List a cgroup's ancestors and itself: `a`, `a/b`, `a/b/c`."""
-    return list(itertools.accumulate(cgroup.split("/"), "{}/{}".format))

@@ -19,7 +19,7 @@ _OF_THE_REAL_NODE = (*schema.PATH_KEYS, "metricsAddress", "hostIsolation")
 
 
 def read_policy(path: Path) -> dict[str, object]:
-    """The keys of a config file that decide placement. Those that name paths are left behind."""
+    """Read the keys of a config file that decide placement, and leave out those that name paths."""
     content = schema.read_settings(path)
     schema.config_from(content, path)  # So that errors name this file, and not our copy.
     settings = keyed(content.items(), schema.KEYS)

@@ -32,6 +32,8 @@ class Exchange(NamedTuple):
 
 
 class Link:
+    """The runtime's end of one connection to a plugin."""
+
     def __init__(self, connection: socket.socket, request_timeout: float) -> None:
         self._socket = connection
         self._request_timeout = request_timeout

@@ -167,14 +167,14 @@ class PluginPort:
                 return
             link = Link(connection, self.request_timeout)
             try:
-                self._admit(link)
+                self._register(link)
             except (Dropped, Refused, DecodeError) as reason:
                 link.close()
                 self.drops.append(f"joining: {reason}")
             finally:
                 self._nobody_waiting.set()
 
-    def _admit(self, link: Link) -> None:
+    def _register(self, link: Link) -> None:
         plugin = nri.RegisterPluginRequest.FromString(
             link.accept_registration(REGISTRATION_TIMEOUT_S)
         )

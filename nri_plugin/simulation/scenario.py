@@ -15,14 +15,14 @@ from nri_plugin.host.node_rules import read_rules
 from nri_plugin.manifests import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
-from nri_plugin.simulation.outcome import (
+from nri_plugin.simulation.pod import Pod
+from nri_plugin.simulation.results import (
     Action,
     ContainerResult,
     ScenarioResult,
     ScenarioStep,
     Standing,
 )
-from nri_plugin.simulation.pod import Pod
 from nri_plugin.topology.cpuset import CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine
 
@@ -106,13 +106,13 @@ class _Scenario:
 
     def _start(self, manifest: PodManifest) -> None:
         self.wanted[manifest.key] = manifest
-        if self._admit(manifest, NOTHING):
+        if self._kubelet_admits(manifest, NOTHING):
             self._pods[manifest.key] = self._node.run(manifest)
             self._note_waiting(manifest.key)
 
     def _resize(self, key: str) -> None:
         pod, manifest = self._pods[key], self.wanted[key]
-        if self._admit(manifest, pod.manifest.need):
+        if self._kubelet_admits(manifest, pod.manifest.need):
             pod.apply(manifest)
         pod.start()
         self._note_waiting(key)
@@ -155,7 +155,7 @@ class _Scenario:
             else:
                 self._record(Action.RETRY, key)
 
-    def _admit(self, manifest: PodManifest, own: Resources) -> bool:
+    def _kubelet_admits(self, manifest: PodManifest, own: Resources) -> bool:
         # Whether there are CPUs enough is what the daemon is here to say.
         need = replace(manifest.need, millicpus=0)
         lacking = shortfalls(need, NodeSet.of([0]), self._capacity, {0: self._used - own})

@@ -193,3 +193,22 @@ def test_it_is_reported_when_the_whole_shared_pool_goes_offline(node):
     assert "no other CPU is left" in row(node)["problem"]
     node.host.bring_online(cpus("0"))
     wait_until(lambda: metric(node, "degraded_containers") == 0)
+
+
+def test_a_pod_that_a_shutdown_has_ended_is_expected_back_and_a_deleted_one_is_not(node):
+    ended, deleted = node.run(make_pod("ended", 2)), node.run(make_pod("deleted", 2))
+    ended.finish()
+    deleted.delete()
+    node.run(make_pod("fraction", 0.5))
+    node.daemon.stop()
+    node.reboot()
+    assert [each["pod"] for each in status(node)["held"]] == ["ended"]
+
+
+def test_after_a_reboot_a_sidecar_without_resources_is_not_taken_for_the_app(make_node):
+    node = make_node(config=WHOLE_CORES)
+    pod = node.run(make_pod("db", {"app": 2, "side": None}, pod_cpus=3))
+    node.daemon.stop()
+    node.reboot()
+    pod.replace_sandbox()
+    assert pod.start_container("side"), pod.refusals

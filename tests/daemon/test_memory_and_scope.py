@@ -142,3 +142,45 @@ def test_under_pod_scope_an_init_containers_size_is_not_kept_from_others(make_no
     node = make_node(config=POD_SCOPE)
     node.run(make_pod("db", 2, init={"init": 12}))
     assert len(node.run(make_pod("other", 13)).cpus()) == 13
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_memory_is_held_across_a_reboot_but_refuses_nobody(make_node, returns):
+    node = make_node(BIG, STATIC | STRICT)
+    sizes = {"a": (8, 40), "b": (0.5, 40), "c": (10, 10)}
+    pods = [node.run(make_pod(name, n, memory=gi * GI)) for name, (n, gi) in sizes.items()]
+    before = [pod.mems() for pod in pods]
+    node.daemon.stop()
+    node.reboot()
+    if not returns:
+        assert not node.run(make_pod("new", 2, memory=60 * GI)).refusals
+        return
+    for pod in reversed(pods):
+        pod.start()
+    assert [pod.mems() for pod in pods] == before
+
+
+@pytest.mark.parametrize("first", ["sidecars", "init"])
+def test_a_restart_of_all_containers_widens_no_binding(make_node, first):
+    node = make_node(BIG, STATIC | STRICT)
+    tree = DeviceTree(node.host.root)
+    tree.interface("vf", tree.pci("0000:81:00.0", 1))
+    annotations = {"nri-cpuset/near.app": "vf"}
+    pod = node.run(make_pod("db", 4, scalars=PAGES, annotations=annotations, **{first: {"x": 0.2}}))
+    before = [each["mems"] for each in status(node)["containers"]]
+    pod.restart_all()
+    assert [each["mems"] for each in status(node)["containers"]] == before
+
+
+def test_under_pod_scope_a_resize_leaves_the_room_and_may_use_it(make_node):
+    node = make_node(config=POD_SCOPE)
+    pod = node.run(make_pod("db", 2, pod_cpus=12))
+    pod.resize(memory=32 * MI)
+    assert node.run(make_pod("rival", 6)).refusals
+    assert pod.resize(cpus=12)
+
+
+def test_under_pod_scope_a_container_that_opts_out_need_not_fit(make_node):
+    node = make_node(config=POD_SCOPE)
+    annotations = {"nri-cpuset/exclusive.big": "false"}
+    assert not node.run(make_pod("db", {"app": 2, "big": 16}, annotations=annotations)).refusals

@@ -177,3 +177,52 @@ def test_an_ordinary_pod_is_never_taken_for_one_with_pod_level_resources(make_no
         restart(node, keep_store)
         assert (exclusive(node), degraded(node)) == (placed, [])
         assert [(len(pod.cpus(name)), pod.quota(name)) for name in placed] == [(4, None)] * 2
+
+
+@pytest.mark.parametrize("then", ["a restart", "a lost store", "a debugger"])
+def test_a_container_that_was_resized_while_down_keeps_its_own_size(node, then):
+    pod = node.run(make_pod("p", {"one": 2, "two": 2}))
+    pod.stop_container("one")
+    pod.resize("one", cpus=4)
+    pod.start()
+    placed = exclusive(node)
+    pod.debug() if then == "a debugger" else restart(node, then == "a restart")
+    assert (exclusive(node), len(pod.cpus("one")), pod.quota("one")) == (placed, 4, None)
+
+
+def test_a_guess_goes_back_when_a_neighbour_grows(node):
+    pod = node.run(make_pod("p", {"side": None, "app": 0.001}, pod_cpus=7))
+    assert pod.resize(cpus=7)
+    assert (list(exclusive(node)), pod.quota()) == (["app"], 7 * PERIOD)
+
+
+def test_a_debugger_gives_way_to_the_crashed_container_that_it_came_for(node):
+    pod = node.run(make_pod("p", None, pod_cpus=4))
+    before = exclusive(node)
+    pod.stop_container()
+    pod.debug()
+    pod.start()
+    assert exclusive(node) == before
+
+
+def test_a_container_that_got_a_request_while_down_has_its_own_cpus(node):
+    pod = node.run(make_pod("p", {"one": None, "two": None}, pod_cpus=4))
+    pod.stop_container("two")
+    pod.apply(make_pod("p", {"one": None, "two": 2}, pod_cpus=4))
+    pod.start()
+    assert (list(exclusive(node)), pod.quota("two")) == (["two"], 4 * PERIOD)
+
+
+def test_without_the_pods_weight_its_first_total_gives_a_debugger_away(node):
+    pod = node.run(make_pod("p", 3, pod_cpus=8))
+    pod.resize(cpus=5)
+    (node.cgroups.root / pod.cgroup / "cpu.weight").unlink()
+    pod.debug()
+    assert list(exclusive(node)) == ["app"]
+
+
+def test_without_quotas_a_pod_that_started_in_an_outage_is_pinned(make_node):
+    node = make_node(cfs=NO_QUOTAS, start=False)
+    pod = node.run(make_pod("p", 2, init={"init": 4}))
+    node.daemon.start()
+    assert len(pod.cpus()) == 2

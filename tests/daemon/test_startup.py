@@ -156,6 +156,25 @@ def test_standby_leaves_cpusets_that_are_not_ours(make_node, ran_before):
     assert release_all(load_config(node.config_path)) == []
 
 
+def test_standby_clears_our_cpusets_though_the_store_is_lost(node):
+    node.run(make_pod("db", 2))
+    node.daemon.stop()
+    (node.run_dir / "state.db").unlink()
+    (node.host.root / "var/lib/kubelet/cpu_manager_state").write_text('{"policyName":"static"}')
+    node.daemon.start()
+    assert node.shared_cpus() == M16.online
+
+
+def test_a_take_over_believes_nothing_from_before_the_standby(node):
+    node.run(make_pod("crashed", 2)).stop_container()
+    state = node.host.root / "var/lib/kubelet/cpu_manager_state"
+    state.write_text('{"policyName":"static"}')
+    wait_until(lambda: metric(node, "standby") == 1)
+    state.write_text('{"policyName":"none"}')
+    wait_until(lambda: node.port.sessions == 2)
+    assert metric(node, "held_cpus") == 0
+
+
 def test_standby_leaves_a_cgroup_beside_the_pods_alone(node):
     other = f"{node.cgroups.qos_cgroup(Qos.GUARANTEED)}/administrators"
     node.cgroups.write(other, "cpuset.cpus", "0-5")

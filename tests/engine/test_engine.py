@@ -1,13 +1,18 @@
 from dataclasses import FrozenInstanceError
+from functools import partialmethod
 
 import pytest
 
 from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.events import ContainerRef, Kind
+from nri_plugin.enforcement.actuator import Actuator
+from nri_plugin.enforcement.cpusets import Cpusets
+from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.engine.mode import Mode
 from nri_plugin.host.store import read_store
 from nri_plugin.placement.request import Refusal
-from tests.allocation.world import World
+from nri_plugin.topology.cpuset import CpuSet
+from tests.allocation.world import NO_SYSTEMD, World
 
 
 def test_the_books_cannot_be_changed_outside_a_step():
@@ -76,3 +81,30 @@ def test_a_snapshot_does_not_follow_later_steps():
     world.reconnect()
     assert (snapshot.taken, snapshot.containers[0].grant.cpus) == (owned, owned)
     assert snapshot.health.connections == 1
+
+
+class Broken(Actuator):
+    def follow(self, books, outcome):
+        raise OSError("no such interrupt")
+
+    release = claim = partialmethod(follow, None, None)
+
+
+def test_a_failing_actuator_stops_neither_the_cpusets_nor_the_events():
+    class WithBroken(World):
+        def make_enforcer(self):
+            return Enforcer(Cpusets(self, NO_SYSTEMD), [Broken()], lambda work: work())
+
+    world = WithBroken()
+    world.run("shared", 0.5)
+    owned = world.run("a", 2)
+    assert (world.cpus("shared") & owned, world.kinds("a")) == (CpuSet(), [Kind.ALLOCATED])
+
+
+def test_a_step_that_fails_at_its_end_does_not_block_the_next(monkeypatch):
+    world = World()
+    with monkeypatch.context() as patched:
+        patched.setattr("nri_plugin.allocation.outcome.take_updates", lambda books: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            world.run("a", 2)
+    assert len(world.run("b", 2)) == 2

@@ -11,7 +11,7 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.cli.drawing import columns, plain_console
 from nri_plugin.cli.drawing.cpumap import cpu_map, holder_symbol
 from nri_plugin.placement.alignment import alignment
-from nri_plugin.simulation.outcome import (
+from nri_plugin.simulation.results import (
     Action,
     ContainerResult,
     ScenarioResult,
