@@ -83,6 +83,19 @@ groups:
         annotations:
           summary: nri-cpuset on {{ $labels.instance }} cannot write its state or history.
           description: It carries on from memory. Check the disks of runDir and stateDir.
+      - alert: NriCpusetApiFailing
+        expr: nri_cpuset_api_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: nri-cpuset on {{ $labels.instance }} cannot use the Kubernetes API.
+          description: Pods are still pinned, one container at a time. Run `nri-cpuset doctor`.
+      - alert: NriCpusetApiSlow
+        expr: increase(nri_cpuset_api_late_pods_total[15m]) > 5 and nri_cpuset_api_failing == 0
+        labels: {severity: warning}
+        annotations:
+          summary: Pods start on {{ $labels.instance }} before nri-cpuset has their specs.
+          description: They are not admitted whole. Check the API server's load, and nodeName.
       - alert: NriCpusetStandingBy
         expr: nri_cpuset_standby == 1
         for: 1h

@@ -172,3 +172,33 @@ tests:
             exp_annotations:
               summary: "nri-cpuset on bad is standing by."
               description: "kubelet's static CPU manager policy is still in charge."
+  - name: an API server that stays away alerts, and its restart does not
+    interval: 1m
+    input_series:
+      - {series: 'nri_cpuset_api_failing{instance="bad"}', values: 1x20}
+      - {series: 'nri_cpuset_api_failing{instance="good"}', values: 0x12 1x5 0x2}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: NriCpusetApiFailing
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: "nri-cpuset on bad cannot use the Kubernetes API."
+              description: "Pods are still pinned, one container at a time. Run `nri-cpuset doctor`."
+  - name: specs that keep coming late alert, unless the server is known to be away
+    interval: 1m
+    input_series:
+      - {series: 'nri_cpuset_api_late_pods_total{instance="bad"}', values: 0+1x20}
+      - {series: 'nri_cpuset_api_failing{instance="bad"}', values: 0x20}
+      - {series: 'nri_cpuset_api_late_pods_total{instance="away"}', values: 0+1x20}
+      - {series: 'nri_cpuset_api_failing{instance="away"}', values: 1x20}
+      - {series: 'nri_cpuset_api_late_pods_total{instance="good"}', values: 0x10 2x10}
+      - {series: 'nri_cpuset_api_failing{instance="good"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: NriCpusetApiSlow
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: "Pods start on bad before nri-cpuset has their specs."
+              description: "They are not admitted whole. Check the API server's load, and nodeName."

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from nri_plugin import __version__
 from nri_plugin.allocation.events import ContainerRef
 from nri_plugin.config.schema import HostIsolation
+from nri_plugin.engine.health import ApiHealth
 from nri_plugin.engine.snapshot import Snapshot
 from nri_plugin.monitoring.counters import NAMESPACE
 from nri_plugin.monitoring.history import History
@@ -38,6 +39,7 @@ GAUGES = {
     "store_failing": "1 if the state store cannot be written.",
     "history_failing": "1 if the event history cannot be written.",
     "config_rejected": "1 if the last reload failed, and the config before it is in force.",
+    "api_failing": "1 if the Kubernetes API cannot be reached, or refuses us.",
     "build_info": "The versions of the daemon, Python and the runtime.",
 }
 
@@ -55,6 +57,7 @@ class SnapshotCollector(Collector):
         snapshot = self._take_snapshot()
         yield from _daemon(snapshot)
         yield _gauge("history_failing", self._history.failing)
+        yield from _api(snapshot.health.api or ApiHealth())
         yield from _pools(snapshot)
         yield from _containers(snapshot)
 
@@ -76,6 +79,16 @@ def _daemon(snapshot: Snapshot) -> Iterator[Metric]:
     yield _by("host_isolation", "level", {each: each is snapshot.isolation for each in levels})
     build = __version__, platform.python_version(), _label(health.runtime)
     yield _series("build_info", ("version", "python", "runtime"), {build: 1})
+
+
+def _api(health: ApiHealth) -> Iterator[Metric]:
+    yield _gauge("api_failing", bool(health.troubles))
+    yield CounterMetricFamily(
+        f"{NAMESPACE}_api_failures", "Failed attempts to use the Kubernetes API.", health.failures
+    )
+    yield CounterMetricFamily(
+        f"{NAMESPACE}_api_late_pods", "Pods whose spec was not there in time.", health.late_pods
+    )
 
 
 def _pools(snapshot: Snapshot) -> Iterator[Metric]:

@@ -29,7 +29,7 @@ from nri_plugin.host.discovery.programs import Version, flag_value
 from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
-from nri_plugin.setup.first_config import carried_over
+from nri_plugin.setup.first_config import carried_over, kubelets_credentials
 
 UNIT = "nri-cpuset.service"
 UNIT_FILE = f"/etc/systemd/system/{UNIT}"
@@ -68,7 +68,8 @@ class NodeFacts:
         with in_file(self.config_path):
             own = keyed(self._content.items(), KEYS)
             own.pop("hostRoot", None)
-            return carried_over(self.kubelet, machine, was_static=self.has_static_policy) | own
+            theirs = carried_over(self.kubelet, machine, was_static=self.has_static_policy)
+            return theirs | kubelets_credentials(self.host, self.kubelet) | own
 
     @cached_property
     def config(self) -> Config:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.kubelet_files import kubelet_reservation
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import KEYS
 from nri_plugin.config.values import CLOSEST, NODE_LIMIT, pairs
+from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.kubelet import Kubelet
 from nri_plugin.placement.policy import CpuOption
 from nri_plugin.topology.machine import Machine
@@ -55,6 +60,18 @@ def carried_over(kubelet: Kubelet | None, machine: Machine, *, was_static: bool)
     if kubelet and kubelet.root:
         ours["kubeletRoot"] = kubelet.root
     return ours
+
+
+def kubelets_credentials(host: HostPaths, kubelet: Kubelet | None) -> dict[str, str]:
+    """Return the `kubeconfig` setting for kubelet's own, or nothing if we should not use that."""
+    if not (kubelet and (path := Path(kubelet.kubeconfig)).is_absolute()):
+        return {}
+    # A file that cannot be read yet is what TLS bootstrap will write.
+    with suppress(UserError):
+        # The program would run inside our sandbox and our memory limit.
+        if read_login(host, path).runs_program:
+            return {}
+    return {"kubeconfig": str(path)}
 
 
 def unknown_options(kubelet: Kubelet) -> list[str]:

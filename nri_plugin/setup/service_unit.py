@@ -6,9 +6,11 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.schema import DEFAULT_PATH, Config
 from nri_plugin.errors import UserError
 from nri_plugin.setup.facts import UNIT, NodeFacts
@@ -60,6 +62,10 @@ def fitted_unit(node: NodeFacts, installation: Installation) -> tuple[str, list[
     needed = [*installation.directories, *(host.theirs(path) for path in read), *custom]
     if not config.reserves_cpus and node.kubelet:
         needed += map(Path, node.kubelet.files)
+    if isinstance(config.kubeconfig, Path):
+        needed.append(config.kubeconfig)
+        with suppress(UserError):
+            needed += map(host.theirs, read_login(host, config.kubeconfig).files)
     if hidden := _under(needed, _HOMES):
         service.append(f"ProtectHome={'no' if _under(custom, _HOMES) else 'read-only'}")
         service.append("CapabilityBoundingSet=CAP_DAC_READ_SEARCH")  # Adds to the set.

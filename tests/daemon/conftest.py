@@ -6,6 +6,7 @@ import pytest
 
 from nri_plugin.simulation.node import simulated_node
 from tests.allocation.world import M16
+from tests.daemon.support import copy_credentials
 
 
 @pytest.fixture
@@ -13,10 +14,15 @@ def make_node():
     nodes = []
     with ExitStack() as stack:
 
-        def make(machine=M16, config=None, **options):
+        def make(machine=M16, config=None, start=True, **options):
             settings = {"reservedSystemCPUs": "0", **(config or {})}
-            nodes.append(stack.enter_context(simulated_node(machine, settings, **options)))
-            return nodes[-1]
+            node = stack.enter_context(simulated_node(machine, settings, start=False, **options))
+            nodes.append(node)
+            if "kubeconfig" in settings:
+                copy_credentials(node, settings["kubeconfig"])
+            if start:
+                node.daemon.start()
+            return node
 
         yield make
         for node in nodes:

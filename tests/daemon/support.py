@@ -5,6 +5,8 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nri_plugin.config.kubeconfig import read_login
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.simulation import waiting
 
 
@@ -27,6 +29,16 @@ def notice(pod, name):
     (mount,) = [m for m in pod.containers["app"].message.mounts if "nri-cpuset" in m.destination]
     assert "ro" in mount.options
     return Path(mount.source, name).read_text().strip()
+
+
+def copy_credentials(node, kubeconfig):
+    """Put a kubeconfig and the files that it names below the node's `hostRoot`."""
+    kubeconfig = Path(kubeconfig)
+    if kubeconfig.exists():
+        for file in (*read_login(HostPaths(), kubeconfig).files, kubeconfig):
+            copy = HostPaths(node.host.root).ours(file)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(file.read_bytes())
 
 
 def with_prelude(node, code):

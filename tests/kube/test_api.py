@@ -1,13 +1,15 @@
 import asyncio
+import re
 from itertools import islice
 from pathlib import Path
 
 import msgspec
 import pytest
+import yaml
 from lightkube.resources.core_v1 import Node
 
 from nri_plugin.config.schema import config_from
-from nri_plugin.kube.api import Api, ApiFailure, Resource, back_off
+from nri_plugin.kube.api import Api, ApiFailure, Resource, _list, back_off
 from nri_plugin.simulation.pod import make_pod
 
 NAMES = Resource("/api/v1/pods", lambda raw: msgspec.json.decode(raw)["metadata"]["name"])
@@ -74,4 +76,82 @@ def test_a_watch_lists_in_pages_and_follows_changes(cluster, monkeypatch):
     monkeypatch.setattr("nri_plugin.kube.api.PAGE", 2)
     for name in "abc":
         cluster.create_pod(make_pod(name))
+    asyncio.run(run())
+
+
+def test_an_expired_version_leads_to_a_new_list_and_is_no_failure(cluster, monkeypatch):
+    async def stale_at_first(*arguments):
+        monkeypatch.undo()
+        return "1", (await _list(*arguments))[1]
+
+    async def run():
+        mirror = Mirror(api := api_for(cluster))
+        await until(lambda: mirror.lists == 2)
+        cluster.create_pod(make_pod("a"))
+        await mirror.shows("a")
+        assert api.health.failures == 0
+
+    cluster.stop_server()  # It then remembers no version from before.
+    cluster.start()
+    monkeypatch.setattr("nri_plugin.kube.api._list", stale_at_first)
+    asyncio.run(run())
+
+
+def test_an_optional_resource_that_the_server_lacks_is_empty(cluster):
+    async def run():
+        api = api_for(cluster, kubeconfig=str(cluster.admin_kubeconfig))
+        mirror = Mirror(api, Resource("/apis/example.com/v1/things", bytes, optional=True))
+        await until(lambda: mirror.lists)
+        assert (mirror.objects, api.health.troubles) == ({}, {})
+
+    asyncio.run(run())
+
+
+def test_kubelets_certificate_is_waited_for_and_followed_below_host_root(cluster, tmp_path):
+    def rotate(name, certificate):
+        (tmp_path / name).write_text(certificate.read_text())
+        (tmp_path / "current.pem").unlink(missing_ok=True)
+        (tmp_path / "current.pem").symlink_to(f"/{name}")
+
+    async def run():
+        api = api_for(cluster, hostRoot=str(tmp_path), kubeconfig="/kubelet.conf")
+        mirror = Mirror(api)
+
+        def troubled_by(text):
+            return until(lambda: text in str(api.health.troubles))
+
+        await troubled_by("kubelet.conf")
+        text = cluster.node_kubeconfig("/current.pem").read_text()
+        (tmp_path / "kubelet.conf").write_text(text.replace(str(cluster.ca), "ca.pem"))
+        (tmp_path / "ca.pem").write_text(cluster.ca.read_text())
+        await troubled_by("current.pem")
+        subject = f"/O=system:nodes/CN=system:node:{cluster.node_name}"
+        rotate("unfit.pem", cluster.certificate(subject, "extendedKeyUsage=serverAuth"))
+        await troubled_by("401")
+        rotate("new.pem", cluster.node_certificate())
+        await mirror.shows("a")
+        await until(lambda: not api.health.troubles)
+
+    cluster.create_pod(make_pod("a"))
+    asyncio.run(run())
+
+
+def test_a_pods_service_account_works_with_the_manuals_role(cluster, tmp_path, monkeypatch):
+    async def run():
+        api = Api(config_from({"kubeconfig": "serviceAccount"}, Path("/config.yaml")))
+        await api.ready()
+        mirror = Mirror(api)
+        await until(lambda: "401" in str(api.health.troubles))
+        (tmp_path / "token").write_text(cluster.service_account_token(role["rules"]))
+        await mirror.shows("a")
+
+    manual = (Path(__file__).parents[2] / "docs/kubernetes-api.md").read_text()
+    role = yaml.safe_load(re.search(r"apiVersion: rbac[^`]*", manual)[0])
+    (tmp_path / "token").write_text("expired")
+    (tmp_path / "ca.crt").write_text(cluster.ca.read_text())
+    monkeypatch.setattr("nri_plugin.config.kubeconfig.SERVICE_ACCOUNT_DIR", tmp_path)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
+    monkeypatch.setenv("NODE_NAME", cluster.node_name)
+    cluster.create_pod(make_pod("a"))
     asyncio.run(run())

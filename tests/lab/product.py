@@ -57,7 +57,8 @@ def install(guest):
     make_venv, pip_install, set_up = INSTALLATION.splitlines()
     # Compiling every module of every library takes minutes here, so compile just those in use.
     # The service's sandbox would not let it do that itself.
-    warm_up = f"{PYTHON} -Pc 'import grpc.aio, nri_plugin.cli.run, nri_plugin.daemon.main'"
+    modules = "grpc.aio, nri_plugin.cli.run, nri_plugin.daemon.main, nri_plugin.kube.connection"
+    warm_up = f"{PYTHON} -Pc 'import httpcore2, {modules}'"
     guest.sh(
         f"{shell_setup(guest)}; [ -e {PYTHON} ] || {make_venv}; {pip_install}; {warm_up}; {set_up}"
     )

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.setup.support import CONFIG, KUBELET
+from nri_plugin.setup.service_unit import template
+from tests.setup.support import CONFIG, KUBELET, UNIT
 from tests.trees import CPU, parse_config
 
 STATIC = """
@@ -66,3 +67,37 @@ def test_the_config_of_the_first_release_is_known_as_ours(tree):
     tree.write({CONFIG: f"{header}\nreservedSystemCPUs: 0,4\n"})
     assert tree.run("uninstall").exit_code == 0
     assert CONFIG not in tree.files()
+
+
+def with_kubeconfig(tree, name, user):
+    """Have kubelet name a kubeconfig, which is there only if it has a `user`."""
+    tree.write({"proc/9/cmdline": f"/usr/bin/kubelet\0--config=/{KUBELET}\0--kubeconfig\0{name}\0"})
+    content = f"""
+        current-context: c
+        contexts: [{{name: c, context: {{cluster: c, user: u}}}}]
+        clusters: [{{name: c, cluster: {{server: "https://127.0.0.1:1"}}}}]
+        users: [{{name: u, user: {user}}}]"""
+    tree.write({name[1:]: content} if user else {})
+
+
+@pytest.mark.parametrize(
+    ("user", "used"),
+    [
+        pytest.param("{client-certificate: /a.pem, client-key: /a.pem}", True, id="a certificate"),
+        pytest.param(None, True, id="before TLS bootstrap"),
+        pytest.param("{exec: {command: aws}}", False, id="a program"),
+    ],
+)
+def test_kubelets_kubeconfig_is_used_unless_it_runs_a_program(tree, user, used):
+    with_kubeconfig(tree, "/etc/kubelet.conf", user)
+    output = tree.run("install").output
+    config = parse_config((tree.root / CONFIG).read_bytes(), Path("c"))
+    assert config.kubeconfig == (Path("/etc/kubelet.conf") if used else None)
+    assert ("not there yet" in output) == (not user)
+    assert tree.files()[UNIT] == template()
+
+
+def test_the_sandbox_is_opened_to_credentials_that_it_would_hide(tree):
+    with_kubeconfig(tree, "/etc/kubelet.conf", "{tokenFile: /root/token}")
+    assert "Warning: /root/token" in tree.run("install").output
+    assert "ProtectHome=read-only" in tree.files()[UNIT].splitlines()

@@ -87,6 +87,8 @@ def _heading(status: Answer, cpus: dict[str, CpuSet]) -> Iterator[Text]:
     if not status["connected"]:
         yield Text("What follows may be out of date, and new pods are not pinned.", "red")
     yield from (Text(words, "yellow") for key, words in _TROUBLES.items() if status[key])
+    for doing, why in (status.get("api") or {}).get("troubles", {}).items():
+        yield Text(printable(f"Kubernetes API, {doing}: {why}"), "yellow")
     degraded = sum(bool(each["problem"]) for each in status["containers"])
     if degraded or status["refused"]:  # A watched picture may be cut off above their list.
         yield Text(f"{len(status['refused'])} refused, {degraded} degraded: see below", "red")

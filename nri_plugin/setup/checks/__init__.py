@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.checks import kubelet, node, pods, runtime
+from nri_plugin.setup.checks import api, kubelet, node, pods, runtime
 from nri_plugin.setup.checks.finding import Finding, Verdict, fail, warn
 from nri_plugin.setup.facts import NodeFacts
 
@@ -26,6 +26,7 @@ CHECKS: Mapping[str, Callable[[NodeFacts], Finding]] = {
     "cpu-affinity": runtime.cpu_affinity,
     "gpus": runtime.gpus,
     "kubevirt": kubelet.kubevirt,
+    "api": api.access,
     "daemon": node.daemon,
 }
 ESSENTIAL = ("config", "cgroup", "runtime", "nri")

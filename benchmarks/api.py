@@ -1,0 +1,90 @@
+"""What the Kubernetes API costs, against a real server."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from statistics import median
+
+from benchmarks.latency import CREATE
+from benchmarks.placement import SIZES
+from benchmarks.results import Row, ratio
+from benchmarks.rig import Options, Rig, Timings, kubelet_rig
+from nri_plugin.allocation.workload import Qos
+from nri_plugin.errors import UserError
+from nri_plugin.manifests.pod import PodManifest
+from nri_plugin.simulation.pod import Pod, make_pod
+from tests.daemon.support import copy_credentials, metric
+from tests.kube.cluster import HOW_TO_INSTALL, Cluster, installed, running_cluster
+
+PODS = 250
+_EXCLUSIVE = 20
+_SETTLE_S = 0.03
+"""A real pod's sandbox takes far longer than this, and its spec arrives meanwhile."""
+
+
+def api(options: Options) -> Iterator[Row]:
+    """With 250 pods of a real size, gRPC, and kubelet's credentials for a real API server."""
+    if not installed():
+        print(f"  skipped: it {HOW_TO_INSTALL}")
+        return
+    with running_cluster() as cluster:
+        cluster.add_node()
+        with kubelet_rig(options) as plain, kubelet_rig(options) as linked:
+            settings = cluster.settings()
+            copy_credentials(linked.node, settings["kubeconfig"])
+            config = linked.node.config_path
+            config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+            linked.node.daemon.restart()
+            yield from _compare(options, cluster, plain, linked)
+
+
+def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Iterator[Row]:
+    sizes = itertools.cycle(SIZES)
+    for number in range(PODS):
+        size = (next(sizes),) if number < _EXCLUSIVE else (0.1, Qos.BURSTABLE)
+        manifest = make_pod(f"pod-{number}", *size)
+        uid = cluster.create_pod(manifest, _fill_out)
+        for bench in (plain, linked):
+            _start(_sandbox(bench, manifest, uid))
+    late = metric(linked.node, "api_late_pods_total")
+    without, cached = Timings(), Timings()
+    for number in range(max(options.rounds // 5, 1)):
+        manifest = make_pod(f"timed-{number}", next(sizes))
+        uid = cluster.create_pod(manifest, _fill_out)
+        for bench, timings in ((plain, without), (linked, cached)):
+            pod = _sandbox(bench, manifest, uid)
+            time.sleep(_SETTLE_S)
+            with bench.timing(timings):
+                _start(pod)
+            time.sleep(_SETTLE_S)  # What follows a reply must not fall into the other's turn.
+            pod.delete()
+        cluster.delete_pod(manifest)
+    if metric(linked.node, "api_failing") or metric(linked.node, "api_late_pods_total") > late:
+        raise UserError(f"the specs were not cached:\n{linked.node.daemon.log[-2000:]}")
+    medians = (median(each.plugin[CREATE]) for each in (cached, without))
+    yield ratio("CreateContainer with the spec cached / without the API", *medians, 1.3)
+    detail = f"{plain.memory_mib():.1f} MiB without the API"
+    yield Row("Resident memory with gRPC and the client", linked.memory_mib(), " MiB", 70, detail)
+
+
+def _sandbox(bench: Rig, manifest: PodManifest, uid: str) -> Pod:
+    bench.kubelet.admit(manifest.namespace, manifest.name, {"app": {}})
+    return Pod(bench.node.runtime, manifest, cfs=bench.node.host.cfs, uid=uid)
+
+
+def _start(pod: Pod) -> None:
+    pod.start()
+    if pod.refusals:
+        raise UserError(f"the plugin refused a pod: {pod.refusals}")
+
+
+def _fill_out(body: dict) -> None:
+    """Bring a pod to about 15 kB of JSON, with the server's record of who manages each field."""
+    spec, (container,) = body["spec"], body["spec"]["containers"]
+    body["metadata"]["labels"] = {f"example.com/label-{n}": "some-value" for n in range(10)}
+    spec["volumes"] = [{"name": f"volume-{n}", "secret": {"secretName": "it"}} for n in range(8)]
+    container["volumeMounts"] = [{"name": f"volume-{n}", "mountPath": f"/{n}"} for n in range(8)]
+    container["env"] = [{"name": f"SETTING_{n}", "value": "x" * 60} for n in range(40)]
+    container["readinessProbe"] = container["livenessProbe"] = {"httpGet": {"port": 8080}}
+    body["metadata"]["annotations"]["example.com/applied"] = json.dumps(container)[:3000]

@@ -1,0 +1,49 @@
+"""The check of our access to the Kubernetes API."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nri_plugin.config.kubeconfig import read_login
+from nri_plugin.config.userfile import is_absent
+from nri_plugin.errors import UserError
+from nri_plugin.setup.checks.finding import Finding, ok, warn
+from nri_plugin.setup.facts import NodeFacts
+from nri_plugin.wording import counted, printable
+
+_MANUAL = "docs/kubernetes-api.md has the credentials and the rights that it needs."
+
+
+def access(node: NodeFacts) -> Finding:
+    """Judge the credentials, and what the daemon says of them. Pinning works without the API."""
+    kubeconfig = node.config.kubeconfig
+    if not kubeconfig:
+        return ok("not used, since the config has no kubeconfig")
+    health = node.status.get("api")
+    if health and health["troubles"]:
+        troubles = "; ".join(f"{doing}: {why}" for doing, why in health["troubles"].items())
+        return warn(printable(troubles), f"The daemon keeps trying. {_MANUAL}")
+    if isinstance(kubeconfig, Path) and (finding := _judge_file(node, kubeconfig)):
+        return finding
+    if "error" in node.status:
+        return ok(f"to be used with {kubeconfig}")
+    if not health:
+        return warn("the daemon started without a kubeconfig", "Run:\n    nri-cpuset install")
+    if late := health["late_pods"]:
+        return warn(
+            f"since the daemon started, the specs of {counted(late, 'pod')} came late or never",
+            "If the number grows, check the API server's load, and nodeName.",
+        )
+    return ok(f"used with {kubeconfig}, and nothing is failing")
+
+
+def _judge_file(node: NodeFacts, kubeconfig: Path) -> Finding | None:
+    if is_absent(node.host.ours(kubeconfig)):
+        return warn(f"{kubeconfig} is not there yet, and the daemon waits for it")
+    try:
+        login = read_login(node.host, kubeconfig)
+    except UserError as error:
+        return warn(str(error), _MANUAL)
+    if login.runs_program:
+        return warn(f"{kubeconfig} runs a program, inside the service's sandbox", _MANUAL)
+    return None

@@ -1,0 +1,49 @@
+"""The real daemon beside the real API server."""
+
+import json
+
+from nri_plugin.simulation.pod import make_pod
+from tests.daemon.support import copy_credentials, metric, status, wait_until, with_prelude
+
+_TELL_OF_IMPORT = """
+import sys, threading
+def tell(event, arguments):
+    if event == "import" and arguments[0] == "lightkube":
+        print("lightkube in", threading.current_thread().name, file=sys.stderr, flush=True)
+sys.addaudithook(tell)
+"""
+
+
+def doctor(node):
+    checks = json.loads(node.cli("doctor", "--json").stdout)["checks"]
+    return next(each for each in checks if each["name"] == "api")
+
+
+def test_without_the_key_the_client_is_never_loaded(make_node):
+    node = make_node(start=False)
+    with_prelude(node, _TELL_OF_IMPORT)
+    assert len(node.run(make_pod("db", 2)).cpus()) == 2
+    assert (status(node)["api"], metric(node, "api_failing")) == (None, 0)
+    assert "lightkube" not in node.daemon.log
+
+
+def test_the_client_is_loaded_in_a_thread(make_node, cluster):
+    node = make_node(config=cluster.settings(), start=False)
+    with_prelude(node, _TELL_OF_IMPORT)
+    wait_until(lambda: "lightkube in" in node.daemon.log)
+    assert "lightkube in MainThread" not in node.daemon.log
+    assert doctor(node)["verdict"] == "ok"
+
+
+def test_a_forbidding_server_is_shown_and_pods_are_pinned(make_node, cluster):
+    kubeconfig = cluster.service_account_kubeconfig([])
+    node = make_node(config=cluster.settings() | {"kubeconfig": str(kubeconfig)})
+    wait_until(lambda: metric(node, "api_failing") and "403" in str(status(node)["api"]))
+    assert len(node.run(make_pod("db", 2)).cpus()) == 2
+    assert metric(node, "api_failures_total")
+    assert "pods is forbidden" in " ".join(node.cli("status").stdout.split())
+    finding = doctor(node)
+    assert (finding["verdict"], "forbidden" in finding["detail"]) == ("warn", True)
+    kubeconfig.write_text(cluster.node_kubeconfig().read_text())
+    copy_credentials(node, kubeconfig)
+    wait_until(lambda: "watching pods" not in status(node)["api"]["troubles"])
