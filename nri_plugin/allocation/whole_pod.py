@@ -12,6 +12,7 @@ from nri_plugin.allocation.last_boot import welcome_back
 from nri_plugin.allocation.offers import note_refusal
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
+from nri_plugin.allocation.shaping import take_shape
 from nri_plugin.allocation.state import NO_GRANT, REST_OF_POD, Claim, Container, Grant, Pod
 from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, PodSpec, Qos
 from nri_plugin.placement.request import Refusal
@@ -86,6 +87,7 @@ def create(
     """Admit a container, and with the first of a pod set room aside for all. Raises a Refusal."""
     if shape and needs_plan(books, pod_spec, shape) and shape.container(spec.name):
         pod = books.pod_for(pod_spec)
+        take_shape(books, pod, shape)
         welcome_back(books, pod)
         # The runtime has the last word on this container's size.
         sized = (e._replace(size=spec.size) if e.name == spec.name else e for e in shape.containers)

@@ -26,7 +26,7 @@ _HEADLINES = {
     "exclusive": "has CPUs {} to itself.",
     "shared": "runs in the shared pool, on CPUs {}.",
     "refused": "is refused, and does not run.",
-    "held": "has stopped. CPUs {} are held for its restart.",
+    "held": "is not running. CPUs {} are held for its start.",
     "stopped": "no longer runs on this node.",
 }
 _HEADING_WIDTH = 12

@@ -9,6 +9,7 @@ from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.state import NO_GRANT, Container, StandingRefusal
+from nri_plugin.allocation.whole_pod import needs_plan
 from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec
 from nri_plugin.control.lookup import look_up, require_active
 from nri_plugin.control.rows import Report, container_row, refusal_row, sharing_reasons
@@ -47,7 +48,9 @@ async def explain(engine: Engine, locator: Locator, history: History, subject: s
     if refusal:
         report["refusal"] = refusal_row(snapshot, refusal)
         report["refusal"]["largest_free_block"] = snapshot.largest_free_blocks
-        if refusal.obstacle.reason in _OF_SIZE:
+        pod = books.pods[refusal.ref.uid]
+        # A pod that waits as a whole may be short of room for another of its containers.
+        if refusal.obstacle.reason in _OF_SIZE and not needs_plan(books, pod.spec, pod.shape):
             report["refusal"]["cpus_that_fit"] = await _most_that_fit(books, locator, refusal)
     return report | {"time": snapshot.time, "history": events}
 

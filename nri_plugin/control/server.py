@@ -129,7 +129,8 @@ class Control:
                 return _keep(engine, request)
             case Plan():
                 require_active(engine.mode)
-                return await plan(engine.books, self._locator, request.pods, whole=False)
+                whole = engine.config.kubeconfig is not None
+                return await plan(engine.books, self._locator, request.pods, whole=whole)
 
 
 def _keep(engine: Engine, request: Keep) -> Report:

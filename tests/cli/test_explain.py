@@ -22,7 +22,7 @@ def test_an_exclusive_container_has_reasons_and_a_history(node):
     assert why
     assert all(sentence in text for sentence in why), "a resize hides the first placement"
     db.stop_container()
-    assert "are held for its restart" in explained(node, "db")
+    assert "are held for its start" in explained(node, "db")
     db.delete()
     assert "no longer runs" in explained(node, "db")
     assert "no container default/never/app" in failure(node, "explain", "default/never/app")

@@ -115,7 +115,7 @@ def _rows(
         )
     for each in held:
         yield from _folded(
-            "", printable(each["subject"]), "", each["cpus"], "", "held for its restart"
+            "", printable(each["subject"]), "", each["cpus"], "", "held for its start"
         )
     for each in sorted(shared, key=lambda each: each["subject"]):
         yield "", printable(each["subject"]), cpu_request(each["millicpus"]), "shared", "", ""
