@@ -29,6 +29,7 @@ from nri_plugin.host.pod_roots import possible_roots
 from nri_plugin.host.probe import HostProbe
 from nri_plugin.host.store import FILE_NAME, IN_CHARGE, Store
 from nri_plugin.host.sysfs import fingerprint
+from nri_plugin.kube.pod_source import NO_PODS
 from nri_plugin.kube.podresources_server import PodResourcesServer
 from nri_plugin.monitoring.monitor import Monitor
 from nri_plugin.nri.session import Session
@@ -89,7 +90,8 @@ class Daemon:
         engine.subscribe(self._boot_recorder.note)
         self._control = Control(engine, self._locator, self._monitor)
         self._cluster = Cluster(engine, self._locator.slices) if config.kubeconfig else None
-        handlers = Handlers(engine, self._locator, self._synchronized)
+        pods = self._cluster.pods if self._cluster else NO_PODS
+        handlers = Handlers(engine, self._locator, self._synchronized, pods)
         self._session = Session(config.nri_socket, handlers, self._monitor.observe)
         self._check = selfcheck.SelfCheck(engine, self._resynchronize)
         self._watcher = watch.Watcher(

@@ -1,6 +1,7 @@
 """The real daemon beside the real API server."""
 
 import json
+import signal
 
 from nri_plugin.simulation.pod import make_pod
 from tests.daemon.support import copy_credentials, metric, status, wait_until, with_prelude
@@ -47,3 +48,31 @@ def test_a_forbidding_server_is_shown_and_pods_are_pinned(make_node, cluster):
     kubeconfig.write_text(cluster.node_kubeconfig().read_text())
     copy_credentials(node, kubeconfig)
     wait_until(lambda: "watching pods" not in status(node)["api"]["troubles"])
+
+
+def test_the_spec_reaches_the_reply(make_node, cluster):
+    """Only the spec can tell that the first container, which fits, is of a pod that does not."""
+    node = make_node(config=cluster.settings())
+
+    def is_refused_whole():
+        pod = cluster.add_pod(node, manifest := make_pod("big", {"small": 2, "large": 99}))
+        pod.start()
+        refused = "small" in pod.refusals
+        pod.delete()
+        cluster.delete_pod(manifest)
+        return refused
+
+    wait_until(is_refused_whole)
+
+
+def test_a_server_that_hangs_costs_no_reply(make_node, cluster):
+    node = make_node(config=cluster.settings())
+    cluster.signal_server(signal.SIGSTOP)
+    try:
+        pods = [node.run(make_pod(f"db-{number}", 2)) for number in range(3)]
+        assert pods[0].restart()
+    finally:
+        cluster.signal_server(signal.SIGCONT)
+    assert [len(pod.cpus()) for pod in pods] == [2, 2, 2]
+    assert (metric(node, "api_late_pods_total"), metric(node, "connections_total")) == (3, 1)
+    assert doctor(node)["verdict"] == "warn"
