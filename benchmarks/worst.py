@@ -193,7 +193,7 @@ def _many_containers(trial: _Trial) -> None:
 
 
 def _many_threads(trial: _Trial) -> None:
-    """28 containers with 10,000 threads wait to shrink, to a size that splits a core."""
+    """28 containers with 10,000 threads shrink in an outage, to a size that splits a core."""
     node, threads = trial.node, range(100_000, 110_000)
     annotations = {"nri-cpuset/cpu-options": "full-pcpus-only"}
     pods = [trial.start([6], Qos.GUARANTEED, annotations) for _ in range(29)]
@@ -208,8 +208,8 @@ def _many_threads(trial: _Trial) -> None:
     with trial.outage():
         for pod in pods:
             pod.resize(name, cpus=3)
-    if any(len(pod.cpus(name)) != 6 for pod in pods):
-        raise UserError("the containers are not waiting to shrink")
+    if any(len(pod.cpus(name)) != 2 for pod in pods):
+        raise UserError("the containers have not shrunk to a whole core")
 
 
 CASES: dict[str, Callable[[_Trial], None]] = {
