@@ -47,6 +47,8 @@ def needs_hints(policy: Policy, pod: PodSpec, size: Size, has: Grant) -> bool:
 
 def near_for(policy: Policy, pod: PodSpec, container: str) -> list[str]:
     """List what a container is to be near. Under pod scope the first one chooses for all."""
+    if not pod.annotations:
+        return []
     return near_names(pod.annotations, None if policy.scope is Scope.POD else container)
 
 

@@ -123,9 +123,10 @@ def _judge_size(books: Books, container: Container, claim: Claim, *, returning: 
             claim.sizing, claim.millicpus = Sizing.OWN, 0
         if not container.successor and pod_level.inherits_unseen_limit(container):
             claim.sizing = Sizing.INHERITED
-        # One that was taken for an init container has only crashed, and a debugger has come.
-        favourite = container if returning else None
-        take_back_guesses(books, pod, [*pod.containers.values(), container], favourite)
+        if pod.containers:
+            # One that was taken for an init container has only crashed, and a debugger has come.
+            favourite = container if returning else None
+            take_back_guesses(books, pod, [*pod.containers.values(), container], favourite)
 
 
 def _rest_for_inits(pod: Pod, spec: ContainerSpec) -> Claim | None:

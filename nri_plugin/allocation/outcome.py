@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books, Overwrite
 from nri_plugin.allocation.conditions import report_conditions
@@ -13,8 +13,7 @@ from nri_plugin.allocation.settings import Update, take_updates
 from nri_plugin.allocation.workload import PodSpec
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     """All that the store, the actuators, the subscribers and the reply need to know of a step."""
 
     records: Mapping[str, PodRecord | None]

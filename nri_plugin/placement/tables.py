@@ -54,7 +54,8 @@ class Level:
 
     def around(self, cpus: CpuMask) -> CpuMask:
         """Return all the CPUs of the groups that have one of `cpus`."""
-        return sum(self.touching(cpus))
+        group = self.of_cpu[cpus.bit_length() - 1] if cpus else 0
+        return sum(self.touching(cpus)) if cpus & ~group else group
 
 
 class Cores(Level):
