@@ -1,4 +1,3 @@
-from dataclasses import FrozenInstanceError
 from functools import partialmethod
 
 import pytest
@@ -31,7 +30,7 @@ def test_an_outcome_is_stored_before_any_subscriber_hears_of_it():
     assert outcome.records == stored != {}
     (event,) = outcome.events
     assert (event.kind, event.subject) == (Kind.ALLOCATED, ContainerRef("a", "ns", "a", "app"))
-    with pytest.raises(FrozenInstanceError):
+    with pytest.raises(AttributeError):
         outcome.events = ()
 
 
