@@ -12,6 +12,8 @@ class ApiHealth:
     failures: int = 0
     late_pods: int = 0
     """Pods whose spec was not there in time for a reply."""
+    recently_late_pods: int = 0
+    """Those of the last 15 minutes."""
 
 
 @dataclass(slots=True)

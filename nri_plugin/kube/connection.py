@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
@@ -38,12 +39,25 @@ class Connection:
             )
             config = KubeConfig.from_one(cluster=cluster, user=user).get()
             assert config
-            timeout = httpx2.Timeout(TIMEOUT_S)
+            tls = client_adapter.verify_cluster(cluster, user, config.abs_file, trust_env=False)
+            # From Python 3.13, the default refuses an authority that lacks extensions which
+            # kubelet does not ask for. The chain and the server's name are still verified.
+            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            timeout, transport = httpx2.Timeout(TIMEOUT_S), httpx2.AsyncHTTPTransport(verify=tls)
             self.client = AsyncClient(
-                config, timeout=timeout, field_manager="nri-cpuset", trust_env=False
+                config,
+                timeout=timeout,
+                field_manager="nri-cpuset",
+                trust_env=False,
+                transport=transport,
             )
-            parameters = client_adapter.ConnectionParams(timeout, trust_env=False)
-            self._http = client_adapter.AsyncClient(config, parameters)
+            self._http = httpx2.AsyncClient(
+                base_url=cluster.server,
+                auth=client_adapter.user_auth(user),
+                timeout=timeout,
+                transport=transport,
+                trust_env=False,
+            )
         except (*FAILURES, ValueError, TypeError, httpx2.InvalidURL) as error:
             raise UserError(f"the credentials cannot be used: {error}") from error
         self.users = 0
@@ -69,8 +83,7 @@ class Connection:
             yield _lines(response)
 
     async def close(self) -> None:
-        await self.client.close()
-        await self._http.aclose()
+        await self._http.aclose()  # The two share their transport.
 
 
 def explain(error: BaseException) -> tuple[int, str]:

@@ -13,6 +13,7 @@ from nri_plugin.kube.known_pod import KnownPod, Sighting, is_static, read_sighti
 PODS = Resource("/api/v1/pods", read_sighting)
 
 _MOST_GIVEN_UP = 1000
+_RECENT_S = 15 * 60
 
 
 class Pods:
@@ -66,8 +67,18 @@ class Pods:
                         await self._news.wait()
             self._lagging = uid not in self._sightings
         if uid not in self._sightings and uid not in self._given_up:
-            self._api.health.late_pods += 1
+            self._count_late()
             self._give_up(uid)
+
+    def _count_late(self) -> None:
+        health = self._api.health
+        health.late_pods += 1
+        health.recently_late_pods += 1
+
+        def forget() -> None:
+            health.recently_late_pods -= 1
+
+        asyncio.get_running_loop().call_later(_RECENT_S, forget)
 
     def _give_up(self, uid: str) -> None:
         self._given_up[uid] = None

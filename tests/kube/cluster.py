@@ -48,7 +48,7 @@ class Cluster:
         self._etcd = self._server = None
         self.port, self._etcd_port, self._peer_port = _free_ports(3)
         self.url = f"https://127.0.0.1:{self.port}"
-        self.ca = self._openssl("ca", "/CN=test-ca")
+        self.ca = self._openssl("ca", "/CN=test-ca", "-addext=keyUsage=keyCertSign")
         self._serving = self.certificate("/CN=server", "subjectAltName=IP:127.0.0.1")
         token = secrets.token_hex(16)
         (directory / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")

@@ -1,5 +1,7 @@
 import asyncio
 import re
+import ssl
+import subprocess
 from itertools import islice
 from pathlib import Path
 
@@ -154,4 +156,26 @@ def test_a_pods_service_account_works_with_the_manuals_role(cluster, tmp_path, m
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
     monkeypatch.setenv("NODE_NAME", cluster.node_name)
     cluster.create_pod(make_pod("a"))
+    asyncio.run(run())
+
+
+def test_the_server_is_verified_as_kubelet_verifies_it(cluster, monkeypatch):
+    """Python 3.13's strict default would refuse this authority, which has no key usage."""
+
+    def strict(real=ssl.create_default_context, **options):
+        context = real(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    async def run():
+        api = api_for(cluster, kubeconfig=str(kubeconfig))
+        mirror = Mirror(api)
+        await until(lambda: "CERTIFICATE_VERIFY_FAILED" in str(api.health.troubles))
+        command = ["openssl", "req", "-x509", "-key", cluster.ca, "-subj", "/CN=test-ca"]
+        subprocess.run([*command, "-out", authority], check=True)
+        await until(lambda: mirror.lists)
+
+    monkeypatch.setattr("ssl.create_default_context", strict)
+    authority, kubeconfig = cluster.certificate("/CN=unrelated"), cluster.node_kubeconfig()
+    kubeconfig.write_text(kubeconfig.read_text().replace(str(cluster.ca), str(authority)))
     asyncio.run(run())

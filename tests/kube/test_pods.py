@@ -113,7 +113,7 @@ def test_a_pod_that_cannot_be_read_is_unknown_and_not_waited_for(cluster):
     watching(cluster, scenario)
 
 
-def test_a_wait_ends_when_the_spec_comes_and_one_in_vain_is_not_repeated(cluster):
+def test_a_wait_ends_when_the_spec_comes_and_one_in_vain_is_not_repeated(cluster, monkeypatch):
     async def scenario(pods, health):
         assert await pods.shape(ABSENT, 0.05) is None
         assert at_once(pods.shape(ANOTHER, FOREVER)) is None
@@ -122,8 +122,9 @@ def test_a_wait_ends_when_the_spec_comes_and_one_in_vain_is_not_repeated(cluster
         assert at_once(pods.shape(ABSENT, FOREVER)) is None
         uid = cluster.create_pod(DB)  # The loop has not run since, so the event is unread.
         assert await pods.shape(uid, FOREVER) == shape_of(DB)
-        assert health.late_pods == 2
+        await until(lambda: (health.late_pods, health.recently_late_pods) == (2, 0))
 
+    monkeypatch.setattr("nri_plugin.kube.pods._RECENT_S", 0.1)
     watching(cluster, scenario)
 
 

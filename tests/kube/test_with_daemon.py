@@ -63,6 +63,7 @@ def test_the_spec_reaches_the_reply(make_node, cluster):
         return refused
 
     wait_until(is_refused_whole)
+    assert "HTTP Request" not in node.daemon.log
 
 
 def test_a_server_that_hangs_costs_no_reply(make_node, cluster):
@@ -76,3 +77,4 @@ def test_a_server_that_hangs_costs_no_reply(make_node, cluster):
     assert [len(pod.cpus()) for pod in pods] == [2, 2, 2]
     assert (metric(node, "api_late_pods_total"), metric(node, "connections_total")) == (3, 1)
     assert doctor(node)["verdict"] == "warn"
+    assert "late for 3 pods" in node.cli("status").stdout

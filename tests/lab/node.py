@@ -122,7 +122,8 @@ class Node(Guest):
 
     def configure(self, **settings):
         self.undo.callback(self.reload)
-        self.write(CONFIG, json.dumps({"reservedSystemCPUs": "0", **settings}))
+        installed = {"reservedSystemCPUs": "0", "kubeconfig": "/etc/kubernetes/kubelet.conf"}
+        self.write(CONFIG, json.dumps(installed | settings))
         self.reload()
 
     def reload(self):

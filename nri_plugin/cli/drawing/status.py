@@ -87,8 +87,11 @@ def _heading(status: Answer, cpus: dict[str, CpuSet]) -> Iterator[Text]:
     if not status["connected"]:
         yield Text("What follows may be out of date, and new pods are not pinned.", "red")
     yield from (Text(words, "yellow") for key, words in _TROUBLES.items() if status[key])
-    for doing, why in (status.get("api") or {}).get("troubles", {}).items():
+    api = status.get("api") or {}
+    for doing, why in api.get("troubles", {}).items():
         yield Text(printable(f"Kubernetes API, {doing}: {why}"), "yellow")
+    if late := api.get("recently_late_pods"):
+        yield Text(f"Kubernetes API: late for {counted(late, 'pod')} in 15 minutes", "yellow")
     degraded = sum(bool(each["problem"]) for each in status["containers"])
     if degraded or status["refused"]:  # A watched picture may be cut off above their list.
         yield Text(f"{len(status['refused'])} refused, {degraded} degraded: see below", "red")

@@ -29,10 +29,10 @@ def access(node: NodeFacts) -> Finding:
         return ok(f"to be used with {kubeconfig}")
     if not health:
         return warn("the daemon started without a kubeconfig", "Run:\n    nri-cpuset install")
-    if late := health["late_pods"]:
+    if late := health["recently_late_pods"]:
         return warn(
-            f"since the daemon started, the specs of {counted(late, 'pod')} came late or never",
-            "If the number grows, check the API server's load, and nodeName.",
+            f"in the last 15 minutes, the specs of {counted(late, 'pod')} came late or never",
+            "If that goes on, check the API server's load, and nodeName.",
         )
     return ok(f"used with {kubeconfig}, and nothing is failing")
 
