@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, TypedDict
 
 import msgspec
@@ -17,6 +18,8 @@ from nri_plugin.manifests.templates import Template
 
 CONDITION = "nri-cpuset/Exclusive"
 CPUS_ANNOTATION = "status.nri-cpuset/cpus"
+MAX_SPEC_BYTES = 32 << 10
+"""Of the fields that we read. Replies wait while a spec is read, and its author sets its size."""
 
 
 class PodCondition(msgspec.Struct, frozen=True, rename="camel"):
@@ -63,23 +66,31 @@ def read_sighting(data: msgspec.Raw) -> Sighting:
     # Any author can write these annotations, so they must not lead to an ordinary pod's uid.
     is_mirror = notes.mirror is not None and notes.hash and is_static(notes.hash)
     uid = notes.hash if is_mirror else metadata.uid
-    template = Template(Field(None, metadata.name), Field(pod.spec, metadata.name), 1)
-    try:
-        manifest = read_pod(template, metadata.name, metadata.namespace)
-    except UserError:
+    spec = msgspec.json.encode(pod.spec)
+    read = _read_spec(spec) if len(spec) <= MAX_SPEC_BYTES else None
+    if not read:
         return Sighting(uid, None)
     known = KnownPod(
         metadata.uid,
         metadata.namespace,
         metadata.name,
-        shape_of(manifest),
-        manifest.qos,
+        *read,
         finished=pod.status.phase in ("Succeeded", "Failed"),
         deleting=metadata.deletion_timestamp is not None,
         condition=next((each for each in pod.status.conditions if each.type == CONDITION), None),
         cpus_annotation=notes.cpus,
     )
     return Sighting(uid, known)
+
+
+@lru_cache(maxsize=64)  # Most changes to a pod leave its spec alone, and replicas share theirs.
+def _read_spec(spec: bytes) -> tuple[PodShape, Qos] | None:
+    template = Template(Field(None, ""), Field(msgspec.json.decode(spec), ""), 1)
+    try:
+        manifest = read_pod(template, "", "")
+    except UserError:
+        return None
+    return shape_of(manifest), manifest.qos
 
 
 class _Resources(TypedDict, total=False):

@@ -106,9 +106,11 @@ def test_a_mirror_is_known_by_its_hash_and_cannot_pass_for_another_pod(cluster):
 def test_a_pod_that_cannot_be_read_is_unknown_and_not_waited_for(cluster):
     async def scenario(pods, _):
         assert list(pods.known) == [uid]
-        assert at_once(pods.shape(huge, FOREVER)) is None
+        assert [at_once(pods.shape(each, FOREVER)) for each in (huge, wordy)] == [None, None]
 
     huge = cluster.create_pod(make_pod("huge", {f"c{n}": 1 for n in range(201)}))
+    devices = {f"example.com/device-{n}": 1 for n in range(90)}
+    wordy = cluster.create_pod(make_pod("wordy", dict.fromkeys("abcdefghij", 1), scalars=devices))
     uid = cluster.create_pod(DB)
     watching(cluster, scenario)
 
