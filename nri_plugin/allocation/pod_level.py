@@ -47,15 +47,10 @@ def measure_total(books: Books, pod: Pod, sizes: Sequence[int] = ()) -> bool:
 def left_behind(books: Books, pod: Pod) -> list[Container]:
     """Return the containers, so far taken for sized, that show a larger total than the pod has now.
 
-    kubelet never resizes a debug container. Like any without resources, it has the pod's memory.
+    kubelet never resizes a debug container.
     """
     containers = pod.containers.values() if len(pod.containers) > 1 else ()
-    suspects = [
-        each
-        for each in containers
-        if each.claim and each.claim.sizing is Sizing.OWN and not each.spec.bare
-        if each.spec.size.memory >= pod.spec.total.memory
-    ]
+    suspects = list(filter(_may_have_no_resources, containers))
     possible = books.probe.pod_total(pod.spec) if suspects else ()
     return [each for each in suspects if possible and _asks(each) > possible[-1]]
 
@@ -67,11 +62,33 @@ def mark_inheritors(
 
     Of several that all show the total, one keeps it: other things being equal, the `favourite`.
     """
+    containers = list(containers)
     found = left_behind(books, pod)
+    found += [each for each in _ahead(pod, containers) if each not in found]
     for each in found:
         assert each.claim
         each.claim.sizing = Sizing.INHERITED
     return found + _mark_by_sum(books, pod, containers, favourite)
+
+
+def _ahead(pod: Pod, containers: Sequence[Container]) -> list[Container]:
+    """Return the unpinned containers that show the total of a resize that is not yet done."""
+    coming = set()
+    for each in containers:
+        refused, pending = pod.refused.get(each.spec.name), each.claim and each.claim.pending
+        if each.spec.bare and refused and refused.resize:
+            coming.add(refused.size.millicpus)
+        if each.spec.bare and pending:
+            coming.add(pending.size.millicpus)
+    unpinned = (each for each in containers if not each.grant.cpus and _asks(each) in coming)
+    return list(filter(_may_have_no_resources, unpinned))
+
+
+def _may_have_no_resources(container: Container) -> bool:
+    """Whether a container that is so far taken for sized has its whole pod's memory limit."""
+    claim, spec = container.claim, container.spec
+    sized = bool(claim and claim.sizing is Sizing.OWN and not spec.bare)
+    return sized and spec.size.memory >= container.pod.spec.total.memory
 
 
 def _mark_by_sum(

@@ -91,10 +91,21 @@ def test_a_debug_container_that_shows_an_earlier_total_is_not_pinned_by_a_restar
 
 def test_a_debug_container_that_was_pinned_on_a_guess_does_not_outlast_the_total(node):
     pod = node.run(make_pod("p", None, pod_cpus=6))
-    assert not pod.resize_pod(cpus=3, fail=True)
+    pod.stop_container("app")
     pod.debug()
     assert pod.resize_pod(cpus=0.5)
+    pod.start()
     wait_until(lambda: node.shared_cpus() == M16.online)
+
+
+@pytest.mark.parametrize("fail", [False, True], ids=["in its notice", "failed"])
+def test_a_debug_container_that_comes_during_a_shrink_takes_nothing_from_the_app(node, fail):
+    annotations = {} if fail else {"nri-cpuset/scale-down-delay": "60s"}
+    pod = node.run(make_pod("p", None, pod_cpus=4, annotations=annotations))
+    before = exclusive(node)
+    assert not pod.resize_pod(cpus=2, fail=fail)
+    assert pod.debug()
+    assert (exclusive(node), degraded(node)) == (before, [])
 
 
 def test_a_sidecar_is_not_pinned_while_the_app_is_down(node):
