@@ -34,6 +34,8 @@ RESERVED = CpuSet.of([0])
 SIZES = [0.5, 1, 1, 1.5, 2, 2, 3, 4, 6, 8]
 MEMORY = [mib << 20 for mib in (16, 16, 32, 32, 32, 64, 64, 300, 1100)]
 MOST_PODS = 14
+WEIGHT_STEP = 26
+"""The millicpus by which a total can be off, if the daemon has to read it from `cpu.weight`."""
 ANNOTATIONS = {
     "exclusive": ["false", "required"],
     "topology-policy": [each.value for each in TopologyPolicy],
@@ -89,6 +91,8 @@ class FaultRun:
         self.gpus = {}
         self.latest = {}
         """By pod and name, the last container, even if removed: its memory may be held."""
+        self.failed_memory = Counter()
+        """By pod, the most memory that a failed update asked for, even if it was reverted since."""
         self.unmourned = []
         """Deleted pods of whose end the daemon may not have heard."""
         self.counts = Counter()
@@ -219,6 +223,9 @@ class FaultRun:
             pod.resize_pod(cpus=max(choose(SIZES), least / 1000), fail=fail)
         else:
             pod.resize(cpus=choose(SIZES), memory=choose([0, 0, choose(MEMORY)]), fail=fail)
+        if fail:
+            memory = pod.manifest.container("app").limits.memory
+            self.failed_memory[pod] = max(memory, self.failed_memory[pod])
         for name, container in pod.containers.items():
             size = pod.applied(name).limits.millicpus
             if size % 1000 and size != before[name]:
@@ -340,7 +347,7 @@ class FaultRun:
             assert 0 < (pod.quota(name) or 0) <= limit * 100, (entry, size, pod.quota(name))
         if is_pod_level(pod) and size.requests.millicpus != limit and neighbours(pod, name):
             quota = self.node.cgroups.quota(pod.cgroup) or 0
-            assert 0 < quota <= self._total(pod) * 100, (entry, pod.manifest, quota)
+            assert 0 < quota <= (self._total(pod) + WEIGHT_STEP) * 100, (entry, pod.manifest, quota)
 
     @contextmanager
     def _refusals_judged(self, pod):
@@ -406,9 +413,8 @@ class FaultRun:
             for each, container in (self.latest.get(other, {}) | other.containers).items():
                 if other.manifest.qos is not Qos.GUARANTEED or (other, each) == (pod, name):
                     continue
-                memory = wanted = other.applied(each).limits.memory
-                if each != "debugger" and not is_pod_level(other):
-                    wanted = other.manifest.container(each).limits.memory
+                memory = other.applied(each).limits.memory
+                wanted = self.failed_memory[other] if each == "app" else 0
                 # A growth that failed stays booked until the daemon gives up on it.
                 mems = CpuSet.parse(container.spec.cpu.mems) if wanted <= memory else NODES
                 for numa in mems or NODES:
