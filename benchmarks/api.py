@@ -49,10 +49,12 @@ def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Ite
             _start(_sandbox(bench, manifest, uid))
     late = metric(linked.node, "api_late_pods_total")
     without, cached = Timings(), Timings()
+    turns = [(plain, without), (linked, cached)]
     for number in range(max(options.rounds // 5, 1)):
         manifest = make_pod(f"timed-{number}", next(sizes))
         uid = cluster.create_pod(manifest, _fill_out)
-        for bench, timings in ((plain, without), (linked, cached)):
+        turns.reverse()  # Whoever goes first competes with the server's work on the new pod.
+        for bench, timings in turns:
             pod = _sandbox(bench, manifest, uid)
             time.sleep(_SETTLE_S)
             with bench.timing(timings):
