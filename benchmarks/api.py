@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
 from benchmarks.latency import CREATE
@@ -19,6 +20,7 @@ from tests.kube.cluster import HOW_TO_INSTALL, Cluster, installed, running_clust
 
 PODS = 250
 _EXCLUSIVE = 20
+_QUIET_S = 2.0
 _SETTLE_S = 0.03
 """A real pod's sandbox takes far longer than this, and its spec arrives meanwhile."""
 
@@ -68,6 +70,27 @@ def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Ite
     yield ratio("CreateContainer with the spec cached / without the API", *medians, 1.3)
     detail = f"{plain.memory_mib():.1f} MiB without the API"
     yield Row("Resident memory with gRPC and the client", linked.memory_mib(), " MiB", 70, detail)
+    yield Row("Writes to the API in a pod's life, with a resize", _writes(cluster, linked), "", 5)
+
+
+def _writes(cluster: Cluster, bench: Rig) -> int:
+    """Count the writes for one pod that starts, is resized and is deleted."""
+    before = _settled_writes(cluster)
+    manifest = make_pod("counted", 2)
+    pod = _sandbox(bench, manifest, cluster.create_pod(manifest, _fill_out))
+    for step in (partial(_start, pod), partial(pod.resize, cpus=4), pod.delete):
+        step()
+        _settled_writes(cluster)
+    cluster.delete_pod(manifest)
+    return _settled_writes(cluster) - before
+
+
+def _settled_writes(cluster: Cluster) -> int:
+    before = -1
+    while before < (count := len(cluster.writes())):
+        before = count
+        time.sleep(_QUIET_S)
+    return count
 
 
 def _sandbox(bench: Rig, manifest: PodManifest, uid: str) -> Pod:

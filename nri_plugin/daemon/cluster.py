@@ -6,10 +6,16 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from nri_plugin.daemon.supervisor import UNIT
 from nri_plugin.engine.engine import Engine
-from nri_plugin.kube.api import Api, back_off
+from nri_plugin.host.systemd import Systemd
+from nri_plugin.kube.api import Api, ApiFailure, back_off
 from nri_plugin.kube.pods import Pods
+from nri_plugin.kube.publisher import Publisher
 from nri_plugin.kube.resource_slices import ResourceSlices
+from nri_plugin.kube.writer import Writer
+
+LEAVE_WITHIN_S = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +29,8 @@ class Cluster:
         self.pods = Pods(self.api)
         self._chores: list[Callable[[], Awaitable[None]]] = [self.pods.run]
         self._chores.append(lambda: slices.follow(self.api))
+        self._writer, self._systemd = Writer(self.api), Systemd(engine.config.host)
+        self._chores.append(Publisher(engine, self.pods, self._writer).run)
 
     async def run(self) -> None:
         """Wait for credentials, and with them the node's name. Then run every chore for good."""
@@ -31,6 +39,17 @@ class Cluster:
             async with asyncio.TaskGroup() as group:
                 for chore in self._chores:
                     group.create_task(self._keep_up(chore))
+        finally:
+            await self.api.close()
+
+    async def leave(self) -> None:
+        """Label the node as inactive, if systemd says that we are not coming back."""
+        try:
+            async with asyncio.timeout(LEAVE_WITHIN_S):
+                if await self._systemd.is_stopping_for_good(UNIT):
+                    await self._writer.label(active=False)
+        except (ApiFailure, TimeoutError):
+            log.warning("stopping without having updated the node's label")
         finally:
             await self.api.close()
 

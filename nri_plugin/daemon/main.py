@@ -131,6 +131,8 @@ class Daemon:
             self._locator.close()
             await self._engine.close()
             await asyncio.gather(self._boot_recorder.close(), self._monitor.close())
+        if self._cluster:
+            await self._cluster.leave()
 
     def _synchronized(self) -> None:
         engine, books = self._engine, self._engine.books

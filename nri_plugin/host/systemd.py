@@ -109,6 +109,24 @@ class Systemd:
                 await self.close()  # There, systemd sends every signal of every unit, unasked.
         return errors
 
+    async def is_stopping_for_good(self, unit: str) -> bool:
+        """Whether systemd is stopping the unit, other than for a restart or a shutdown."""
+        try:
+            connection = self._connection = self._connection or await self._connect()
+            serial = next(connection.outgoing_serial)
+            await connection.send(new_method_call(_MANAGER, "ListJobs"), serial=serial)
+            reply = await connection.receive()
+            while reply.header.fields.get(HeaderFields.reply_serial) != serial:
+                reply = await connection.receive()
+        except _FAILURES:
+            return False
+        finally:
+            await self.close()
+        if reply.header.message_type is MessageType.error:
+            return False
+        jobs = {name: kind for _, name, kind, *_ in reply.body[0]}
+        return jobs.get(unit) == "stop" and "shutdown.target" not in jobs
+
     async def _connect(self) -> DBusConnection:
         """Connect by the system bus or, as kubelet and runc do without one, to systemd itself."""
         try:

@@ -45,6 +45,8 @@ class KnownPod:
     condition: PodCondition | None
     """Our own, CONDITION."""
     cpus_annotation: str | None
+    gated: bool
+    """Whether CONDITION is one of its readiness gates."""
 
 
 class Sighting(NamedTuple):
@@ -79,6 +81,7 @@ def read_sighting(data: msgspec.Raw) -> Sighting:
         deleting=metadata.deletion_timestamp is not None,
         condition=next((each for each in pod.status.conditions if each.type == CONDITION), None),
         cpus_annotation=notes.cpus,
+        gated={"conditionType": CONDITION} in pod.spec.get("readinessGates", ()),
     )
     return Sighting(uid, known)
 
@@ -110,6 +113,7 @@ class _Spec(TypedDict, total=False):
     containers: list[_Container]
     resources: _Resources
     overhead: dict[str, str]
+    readinessGates: list[dict[str, str]]
 
 
 class _Annotations(msgspec.Struct, frozen=True):

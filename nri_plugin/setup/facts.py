@@ -21,6 +21,7 @@ from nri_plugin.config.schema import (
 from nri_plugin.config.userfile import is_absent
 from nri_plugin.config.values import in_file, keyed
 from nri_plugin.control.client import ask
+from nri_plugin.daemon import supervisor
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.host.discovery.files import HostFiles
@@ -31,7 +32,7 @@ from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
 from nri_plugin.setup.first_config import carried_over, kubelets_credentials
 
-UNIT = "nri-cpuset.service"
+UNIT = supervisor.UNIT
 UNIT_FILE = f"/etc/systemd/system/{UNIT}"
 
 

@@ -13,6 +13,7 @@ ORDER = (
     "resize",
     "policies",
     "devices",
+    "api",
     "faults",
     "partitions",
     "examples",
