@@ -87,7 +87,7 @@ def _ahead(pod: Pod, containers: Sequence[Container]) -> list[Container]:
 def _may_have_no_resources(container: Container) -> bool:
     """Whether a container that is so far taken for sized has its whole pod's memory limit."""
     claim, spec = container.claim, container.spec
-    sized = bool(claim and claim.sizing is Sizing.OWN and not spec.bare)
+    sized = bool(claim and claim.sizing is Sizing.OWN and not (spec.bare or claim.surely_own))
     return sized and spec.size.memory >= container.pod.spec.total.memory
 
 

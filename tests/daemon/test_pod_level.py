@@ -201,6 +201,15 @@ def test_a_container_that_was_resized_while_down_keeps_its_own_size(node, then):
     assert (exclusive(node), len(pod.cpus("one")), pod.quota("one")) == (placed, 4, None)
 
 
+def test_a_container_that_outgrew_its_whole_pod_while_down_is_not_taken_for_a_debugger(node):
+    pod = node.run(make_pod("p", {"one": 2, "two": 2}))
+    pod.stop_container("one")
+    pod.resize("one", cpus=6, memory=1 << 30)
+    pod.start()
+    restart(node)
+    assert len(pod.cpus("one")) == 6
+
+
 def test_a_guess_goes_back_when_a_neighbour_grows(node):
     pod = node.run(make_pod("p", {"side": None, "app": 0.001}, pod_cpus=7))
     assert pod.resize(cpus=7)
