@@ -201,7 +201,8 @@ class FaultRun:
             pod.restart_all()
         elif roll < 0.37 and pod.is_running("debugger"):
             pod.stop_container("debugger")
-        elif roll < 0.37 and "debugger" not in pod.containers:
+        elif roll < 0.37 and "debugger" not in self.latest.get(pod, {}) | pod.containers:
+            # Only once: Kubernetes lets no ephemeral container's name be used again.
             self.counts["debuggers"] += 1
             pod.debug()
         else:
