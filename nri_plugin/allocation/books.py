@@ -304,6 +304,9 @@ class Books:
                 copies[pod] = Pod(pod.spec, holds_until=pod.holds_until, firm=pod.firm)
             copies[pod].claims[hold.name] = twin = copy(hold)
             trial.holds[twin] = copies[pod]
+        for uid, pod in self.expected.items():
+            trial.expected[uid] = awaited = copies.get(pod) or Pod(pod.spec)
+            awaited.claims = {n: copy(claim) for n, claim in pod.claims.items()} | awaited.claims
         if own in copies:
             trial.pods[own.spec.uid] = copies[own]
         return trial

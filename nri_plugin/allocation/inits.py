@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.state import REST_OF_POD, Claim, Container, Pod, Sizing
 from nri_plugin.allocation.workload import ContainerSpec, Phase
 
@@ -18,6 +19,23 @@ def is_first_run(pod: Pod, spec: ContainerSpec) -> bool:
     known = pod.shape or spec.name in pod.claims or spec.name in pod.inits
     return (
         bool(spec.size.millicpus) and not known and not any(c.planned for c in pod.claims.values())
+    )
+
+
+def proves_end(pod: Pod, newcomer: str, other: str) -> bool:
+    """Whether a shape has named `other` an init container, and `newcomer` cannot run beside it.
+
+    A debug container can, and so can a sidecar that came before it and has crashed.
+    """
+    if pod.inits.get(other) != "":
+        return False
+    if not pod.shape:
+        claim = pod.claims.get(newcomer)
+        return newcomer in pod.inits or bool(claim and claim.planned)
+    names = [each.name for each in pod.shape.containers]
+    own = pod.shape.container(newcomer)
+    return own is not None and (
+        own.role is not Role.SIDECAR or other in names[: names.index(newcomer)]
     )
 
 
@@ -48,10 +66,13 @@ def end_known_inits(books: Books, pod: Pod) -> None:
     for claim in ended:
         books.drop(pod, claim)
     for hold in stopped_claims(pod):
-        if hold.whole and hold.whole.grant.cpus - hold.grant.cpus <= books.free - books.held:
-            grant, keep = hold.whole
-            books.assign(pod, hold, None, grant)
-            hold.keep, hold.whole, hold.broken = keep, None, False
+        if not hold.whole:
+            continue
+        grant, keep = hold.whole
+        cpus = hold.grant.cpus | (grant.cpus & books.free - books.held)
+        books.assign(pod, hold, None, grant.with_cpus(cpus))
+        hold.keep, hold.broken = keep & cpus, cpus != grant.cpus
+        hold.whole = hold.whole if hold.broken else None
 
 
 def moved_on_to(books: Books, container: Container) -> list[Container]:

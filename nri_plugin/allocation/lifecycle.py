@@ -50,6 +50,7 @@ def create(
     welcome_back(books, pod)
     if shape and pod_spec.qos is Qos.GUARANTEED:
         shaping.take_shape(books, pod, shape)
+        inits.end_known_inits(books, pod)  # They may have stopped before the shape came.
     returning = spec.name in pod.inits
     make_way(books, pod, spec)
     try:
@@ -76,8 +77,7 @@ def make_way(books: Books, pod: Pod, spec: ContainerSpec) -> None:
     if namesake := pod.containers.get(spec.name):
         _release(books, namesake)
     for other in list(pod.containers.values())[-_NEIGHBOURS_CHECKED:]:
-        # Where the shape names the init containers, no other starts until they have ended.
-        surely_ended = pod.inits.get(other.spec.name) == ""
+        surely_ended = inits.proves_end(pod, spec.name, other.spec.name)
         if other.claim and (surely_ended or books.probe.has_exited(other)):
             _release(books, other)
     inits.correct_inits(pod, spec.name)
@@ -88,6 +88,8 @@ def _grant(books: Books, container: Container, hints: DeviceHints, *, returning:
     pod, spec = container.pod, container.spec
     hold, first_run = pod.claims.get(spec.name), inits.is_first_run(pod, spec)
     stopped = inits.stopped_claims(pod) if first_run or spec.name in pod.inits else []
+    if not hold and (rest := _rest_without_plan(pod, spec)):
+        first_run, stopped = True, [rest]
     claim = container.claim = hold or Claim(spec.name)
     container.successor = not (hold is None or hold.from_last_boot or hold.planned)
     if claim.planned and (rest := _rest_for_inits(pod, spec)):
@@ -127,6 +129,14 @@ def _judge_size(books: Books, container: Container, claim: Claim, *, returning: 
             # One that was taken for an init container has only crashed, and a debugger has come.
             favourite = container if returning else None
             take_back_guesses(books, pod, [*pod.containers.values(), container], favourite)
+
+
+def _rest_without_plan(pod: Pod, spec: ContainerSpec) -> Claim | None:
+    """Return the room that pod scope kept for this container before the pod's shape came."""
+    rest = pod.claims.get(REST_OF_POD)
+    return (
+        rest if rest and not rest.planned and pod.shape and pod.shape.container(spec.name) else None
+    )
 
 
 def _rest_for_inits(pod: Pod, spec: ContainerSpec) -> Claim | None:

@@ -6,9 +6,23 @@ from nri_plugin.allocation.annotations import Exclusive, read_running_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
 from nri_plugin.allocation.state import Claim, Pod, Sizing
-from nri_plugin.allocation.workload import ContainerSpec
+from nri_plugin.allocation.workload import MOST_BY_SHARES, ContainerSpec, PodSpec
 from nri_plugin.placement.request import Request
 from nri_plugin.placement.resources import Resources, pod_need
+
+
+def is_ahead_of_kubelet(books: Books, spec: PodSpec, name: str, shape: PodShape) -> bool:
+    """Whether a container that is new to its pod comes with a resize that kubelet has not granted.
+
+    A spec has the size that is wished for. kubelet starts the pod at the one that it has room for.
+    """
+    if not 0 < spec.total.millicpus < min(shape.millicpus, MOST_BY_SHARES):
+        return False
+    pod = books.pods.get(spec.uid)
+    if pod and (claim := pod.claims.get(name)) and not claim.from_last_boot:
+        return False
+    possible = books.probe.pod_total(spec)
+    return not possible or possible[-1] < shape.millicpus
 
 
 def take_shape(books: Books, pod: Pod, shape: PodShape) -> None:

@@ -10,14 +10,15 @@ from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.books import Books, adjusted
 from nri_plugin.allocation.last_boot import welcome_back
 from nri_plugin.allocation.offers import note_refusal
+from nri_plugin.allocation.room import held_for_others
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
-from nri_plugin.allocation.shaping import take_shape
+from nri_plugin.allocation.shaping import is_ahead_of_kubelet, take_shape
 from nri_plugin.allocation.state import NO_GRANT, REST_OF_POD, Claim, Container, Grant, Pod
 from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, PodSpec, Qos
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 class Planned(NamedTuple):
@@ -46,8 +47,21 @@ def plan_pod(
 
     An init container ends before the next starts, and only a refused app container blocks nothing.
     """
+    plan = _try_out(books, spec, shape, hints, spare=EMPTY)
+    after = plan.after
+    pool = after.shareable - after.taken - held_for_others(after, (), firm=True)
+    if pool and pool <= _cpus(plan.containers) and not plan.refused:
+        # Each step leaves a shared CPU, but the holds for all steps together would leave none.
+        return _try_out(books, spec, shape, hints, spare=CpuSet.of([max(pool)]))
+    return plan
+
+
+def _try_out(
+    books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints], spare: CpuSet
+) -> PodPlan:
     # Without a cgroup, nothing is asked of the host about the pod.
     spec, trial = replace(spec, cgroup=""), books.trial(books.pods.get(spec.uid))
+    trial.grantable -= spare
     planned, blocked = [], False
     trial.begin_step()
     for each in shape.containers:
@@ -85,6 +99,8 @@ def create(
     shape: PodShape | None,
 ) -> Setting:
     """Admit a container, and with the first of a pod set room aside for all. Raises a Refusal."""
+    if shape and is_ahead_of_kubelet(books, pod_spec, spec.name, shape):
+        shape = books.pod_for(pod_spec).shape
     if shape and needs_plan(books, pod_spec, shape) and shape.container(spec.name):
         pod = books.pod_for(pod_spec)
         take_shape(books, pod, shape)
@@ -112,6 +128,8 @@ def _set_aside(books: Books, pod: Pod, plan: PodPlan) -> None:
     for claim in list(pod.claims.values()):
         books.drop(pod, claim)
     pod.within = plan.after.pods[pod.spec.uid].within
+    # Where nothing else fitted, the plan has CPUs that were held for a stopped container.
+    books.take_from_holds(_cpus(plan.containers))
     lasting = [each for each in plan.containers if each.shape.role is not Role.INIT]
     for each in lasting:
         assert each.container

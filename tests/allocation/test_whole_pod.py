@@ -166,6 +166,118 @@ def test_a_container_that_restarts_for_a_resize_gets_the_tightest_fit(restarts):
     assert (second in M32.cores.values(), first <= second) == (restarts, not restarts)
 
 
+def test_a_plan_that_needs_a_crashed_containers_cpus_takes_them_from_its_hold():
+    world = Shaped()
+    world.run("crashed", 8)
+    world.stop("crashed")
+    world.admit(make_pod("a", {"one": 2, "two": 12}))
+    world.start("a", "one")
+    with pytest.raises(Refusal, match="not enough cpus"):
+        world.run("crashed", 8)
+    assert len(world.start("a", "two")) == 12
+
+
+@pytest.mark.parametrize("why", ["the spec is late", "the store is lost"])
+def test_a_spec_that_comes_after_an_init_container_ends_its_hold(why):
+    world = Shaped(rules(static_memory=True))
+    memory = world.books.rules.capacity[0].memory * 2 // 3
+    shape = world.admit(make_pod("a", 2, init={"init": 8}, memory=memory))
+    if why == "the spec is late":
+        del world.shapes["a"]
+    world.run("a/init", 8, memory)
+    if why == "the store is lost":
+        world.restart(keep_store=False)
+    world.stop("a/init")
+    world.shapes["a"] = shape
+    world.run("a/app", 2, memory)
+    assert (world.exclusive("a"), len(world.books.held)) == ({"app": 2}, 0)
+
+
+def test_a_spec_that_comes_midway_leaves_a_pod_the_room_that_pod_scope_kept():
+    world = Shaped(rules(M32, topology="single-numa-node", scope=Scope.POD))
+    shape = world.admit(make_pod("a", {"one": 2, "two": 8, "three": 4}))
+    del world.shapes["a"]
+    world.run("a/one", 2)
+    world.shapes["a"] = shape
+    assert (len(world.start("a", "two")), len(world.books.held)) == (8, 4)
+    assert (len(world.start("a", "three")), len(world.books.held)) == (4, 0)
+
+
+@pytest.mark.parametrize("api", ["there", "away after a restart"])
+@pytest.mark.parametrize(("newcomer", "count"), [("mesh", 1), ("debug", 0)])
+def test_an_init_container_keeps_its_cpus_beside_a_sidecar_or_debugger(api, newcomer, count):
+    world, manifest = Shaped(), make_pod("a", 2, init={"init": 4}, sidecars={"mesh": 1})
+    init, mesh, app = manifest.containers
+    world.admit(replace(manifest, containers=(mesh, init, app)))
+    world.start("a", "mesh")
+    before = world.start("a", "init")
+    if api != "there":
+        world.restart()
+        del world.shapes["a"]
+    if newcomer == "mesh":
+        world.stop("a/mesh")
+    world.run(f"a/{newcomer}", count, 64 * MI * count)
+    assert before <= world.books.taken
+    assert world.exclusive("a")["init"] == 4
+
+
+def test_memory_that_is_kept_after_a_reboot_refuses_no_plan():
+    world = Shaped(rules(static_memory=True))
+    memory = world.books.rules.capacity[0].memory // 3
+    world.run("gone", 2, 2 * memory)
+    del world.pods["gone"]
+    world.reboot()
+    world.start_all(make_pod("a", {"one": 2, "two": 2}, memory=memory))
+    assert world.exclusive("a") == {"one": 2, "two": 2}
+
+
+@pytest.mark.parametrize("scope", list(Scope))
+@pytest.mark.parametrize("wished", [12, 100])
+def test_a_resize_that_kubelet_has_not_granted_is_not_planned_for(scope, wished):
+    world = Shaped(rules(topology="single-numa-node", scope=scope))
+    world.admit(make_pod("a", 2, init={"init": 1}, sidecars={"mesh": 1}))
+    world.shapes["a"] = shape_of(make_pod("a", wished, init={"init": 1}, sidecars={"mesh": 1}))
+    world.run("a/init", 1)
+    world.stop("a/init")
+    world.run("a/mesh", 1)
+    assert len(world.run("rival", 12)) == 12
+    assert len(world.run("a/app", 2)) == 2
+
+
+def test_a_crashed_container_does_not_take_the_shared_pool_that_a_plan_left():
+    world = Shaped(rules(M16, "0", "strict-cpu-reservation"))
+    world.run("crashed", 3)
+    world.stop("crashed")
+    world.admit(make_pod("a", {"one": 2, "two": 10}))
+    world.start("a", "one")
+    with suppress(Refusal):
+        world.run("crashed", 3)
+    assert len(world.start("a", "two")) == 10
+    assert not world.books.pool & cpus("0")
+
+
+def test_a_plans_holds_leave_the_shared_cpu_that_an_earlier_plan_needs():
+    world = Shaped(rules(M32, "0,16", "strict-cpu-reservation"))
+    world.run("other", 2)
+    world.admit(make_pod("a", 2, init={"first": 2, "second": 2}))
+    world.start("a", "first")
+    world.stop("a/first")
+    world.admit(make_pod("b", 16, init={"init": 10}))
+    world.start("b", "init")
+    assert len(world.start("a", "second")) == 2
+
+
+def test_holds_get_back_what_is_left_of_an_init_containers_cpus():
+    world = Shaped()
+    world.admit(make_pod("a", {"one": 4, "two": 4}, init={"init": 8}))
+    lost = max(world.start("a", "init"))
+    world.set_online(M16, M16.online - cpus(str(lost)))
+    world.stop("a/init")
+    with pytest.raises(Refusal, match="not enough cpus"):
+        world.run("rival", 9)
+    assert [len(world.start("a", name)) for name in ("one", "two")] == [4, 4]
+
+
 SIZES = st.sampled_from([0.5, 1, 2, 2, 4, 6])
 PODS = st.lists(
     st.tuples(*(st.lists(SIZES, min_size=least, max_size=2) for least in (1, 0, 0))),
