@@ -99,6 +99,10 @@ def _mark_by_sum(
         return []
     sizes = [_asks(each) for each in sized]
     measured = measure_total(books, pod, sizes)
+    # The total may be an estimate from the cgroup, which a container that shows it makes exact.
+    shown = [_asks(each) for each in sized if _may_have_no_resources(each)]
+    possible = books.probe.pod_total(pod.spec) if shown else ()
+    pod.millicpus = next((each for each in shown if each in possible), pod.millicpus)
     if sum(sizes) <= pod.millicpus and not any(each.spec.bare for each in sized):
         return []
     suspects = [each for each in sized if _may_inherit(each, measured=measured)]

@@ -108,6 +108,14 @@ def test_a_debug_container_that_comes_during_a_shrink_takes_nothing_from_the_app
     assert (exclusive(node), degraded(node)) == (before, [])
 
 
+def test_a_debugger_is_known_by_a_total_that_the_pods_weight_gives_only_roughly(node):
+    pod = node.run(make_pod("p", {"app": 1, "side": 0.5}, pod_cpus=4))
+    pod.resize_pod(cpus=2.5)
+    node.reconnect()
+    pod.debug()
+    assert pod.quota() == 2.5 * PERIOD
+
+
 def test_a_sidecar_is_not_pinned_while_the_app_is_down(node):
     pod = node.run(make_pod("p", {"side": None, "app": 2}, pod_cpus=4))
     before = pod.cpus()
