@@ -103,7 +103,8 @@ def _grant(books: Books, container: Container, hints: DeviceHints, *, returning:
         claim.keep = EMPTY
     accept(books, container, made)
     pod_level.note_size(books, pod, claim, spec)
-    pod.millicpus = pod.shape.millicpus if pod.shape else pod.millicpus
+    if pod.shape:
+        shaping.take_total(books, pod)
     if first_run:
         set_aside_rest(books, container, stopped)
     if made.grant.cpus:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nri_plugin.allocation.annotations import Exclusive, read_running_options
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.pod_level import measure_total
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
 from nri_plugin.allocation.state import Claim, Pod, Sizing
 from nri_plugin.allocation.workload import MOST_BY_SHARES, ContainerSpec, PodSpec
@@ -27,9 +28,17 @@ def is_ahead_of_kubelet(books: Books, spec: PodSpec, name: str, shape: PodShape)
 
 def take_shape(books: Books, pod: Pod, shape: PodShape) -> None:
     if shape != pod.shape:
-        pod.shape, pod.millicpus = shape, shape.millicpus
+        pod.shape = shape
         pod.inits = {each.name: "" for each in shape.containers if each.role is Role.INIT}
         books.touch(pod)
+
+
+def take_total(books: Books, pod: Pod) -> None:
+    """Take the pod's total from its shape, unless kubelet has not granted that size."""
+    assert pod.shape
+    before, pod.millicpus = pod.millicpus, pod.shape.millicpus
+    if pod.millicpus != before:
+        measure_total(books, pod, [before])
 
 
 def describe_claim(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) -> None:

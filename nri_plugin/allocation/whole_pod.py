@@ -16,9 +16,11 @@ from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
 from nri_plugin.allocation.shaping import is_ahead_of_kubelet, take_shape
 from nri_plugin.allocation.state import NO_GRANT, REST_OF_POD, Claim, Container, Grant, Pod
 from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, PodSpec, Qos
+from nri_plugin.placement.alignment import alignment
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.machine import Machine
 
 
 class Planned(NamedTuple):
@@ -47,21 +49,26 @@ def plan_pod(
 
     An init container ends before the next starts, and only a refused app container blocks nothing.
     """
-    plan = _try_out(books, spec, shape, hints, spare=EMPTY)
+    plan = _try_out(books, spec, shape, hints, books.grantable)
+    if not plan.refused and (peak := _cpus_at_peak(plan)) != _cpus(plan.containers):
+        # What is held beyond the peak is lost to other pods for as long as an init container runs.
+        compact = _try_out(books, spec, shape, hints, peak)
+        if not compact.refused and _as_tight(books.rules.machine, compact, plan):
+            plan = compact
     after = plan.after
     pool = after.shareable - after.taken - held_for_others(after, (), firm=True)
     if pool and pool <= _cpus(plan.containers) and not plan.refused:
         # Each step leaves a shared CPU, but the holds for all steps together would leave none.
-        return _try_out(books, spec, shape, hints, spare=CpuSet.of([max(pool)]))
+        return _try_out(books, spec, shape, hints, books.grantable - CpuSet.of([max(pool)]))
     return plan
 
 
 def _try_out(
-    books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints], spare: CpuSet
+    books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints], among: CpuSet
 ) -> PodPlan:
     # Without a cgroup, nothing is asked of the host about the pod.
     spec, trial = replace(spec, cgroup=""), books.trial(books.pods.get(spec.uid))
-    trial.grantable -= spare
+    trial.grantable = among
     planned, blocked = [], False
     trial.begin_step()
     for each in shape.containers:
@@ -80,7 +87,27 @@ def _try_out(
         if each.role is Role.INIT:
             lifecycle.stop(trial, wanted.id)
     trial.end_step()
+    trial.grantable = books.grantable
     return PodPlan(planned, trial)
+
+
+def _cpus_at_peak(plan: PodPlan) -> CpuSet:
+    """Return the CPUs that the pod runs on when it has the most."""
+    running, moments = EMPTY, []
+    for each in plan.containers:
+        moments.append(running | each.grant.cpus)
+        running = running if each.shape.role is Role.INIT else moments[-1]
+    return max(reversed(moments), key=len, default=EMPTY)
+
+
+def _as_tight(machine: Machine, plan: PodPlan, other: PodPlan) -> bool:
+    """Whether no container that lasts spans more of anything than in the `other` plan."""
+    return all(
+        span.spans <= alignment(machine, theirs.grant.cpus)[boundary].spans
+        for ours, theirs in zip(plan.containers, other.containers, strict=True)
+        if ours.shape.role is not Role.INIT and ours.grant.cpus != theirs.grant.cpus
+        for boundary, span in alignment(machine, ours.grant.cpus).items()
+    )
 
 
 def needs_plan(books: Books, spec: PodSpec, shape: PodShape | None) -> bool:

@@ -83,7 +83,10 @@ def read_login(host: HostPaths, name: Path) -> Login:
     cluster = located(entry("cluster", file.clusters, context.cluster).cluster)
     if "server" not in cluster:
         raise UserError(f"{name} names no server")
-    return Login(cluster, located(entry("user", file.users, context.user).user))
+    user = located(entry("user", file.users, context.user).user)
+    if "token" in user:
+        user["token"] = str(user["token"]).strip()  # A block scalar ends in a newline.
+    return Login(cluster, user)
 
 
 def service_account_login() -> Login:

@@ -93,6 +93,8 @@ def explain(error: BaseException) -> tuple[int, str]:
         return status, f"{status}: {error.status.message}"
     if isinstance(error, TimeoutError | httpx2.TimeoutException):
         return 0, "the server did not answer in time"
+    if isinstance(error, httpx2.LocalProtocolError):
+        return 0, "the token has a character that HTTP does not allow"  # The message quotes it.
     return 0, str(error) or f"the connection failed ({type(error).__name__})"
 
 

@@ -329,3 +329,24 @@ def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(
         if not (queues[pod] and pod in begun):
             del queues[pod]
     assert not world.books.held
+
+
+@pytest.mark.parametrize(("init", "apps"), [(1, [2]), (1, [8, 2]), (2, [1]), (12, [1, 3])])
+def test_a_plan_holds_no_more_than_the_pods_peak(init, apps):
+    world = Shaped(rules(M32))
+    world.run("small", 5)
+    world.run("large", 9)
+    sizes = {f"app{number}": size for number, size in enumerate(apps)}
+    world.admit(make_pod("a", sizes, init={"init": init}))
+    assert len(world.start("a", "init")) == init
+    assert len(world.books.taken | world.books.held) == 14 + max(init, sum(apps))
+
+
+def test_a_resize_that_kubelet_has_not_granted_is_not_in_the_pods_total():
+    world = Shaped()
+    world.start_all(make_pod("a", {"one": 2, "two": 2}))
+    world.books.probe.totals["a"] = 4000
+    world.shapes["a"] = shape_of(make_pod("a", {"one": 100, "two": 2}))
+    world.stop("a/two")
+    world.run("a/two", 2)
+    assert world.books.pods["a"].millicpus == 4000

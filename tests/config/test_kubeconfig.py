@@ -25,3 +25,9 @@ def test_a_bad_kubeconfig_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "conf").write_text(text)
     with pytest.raises(UserError, match=cause):
         read_login(HostPaths(tmp_path), Path("/conf"))
+
+
+def test_a_token_may_be_a_block_scalar(tmp_path):
+    rest = "clusters: [{name: k, cluster: {server: s}}]\nusers:\n- name: u\n  user:\n    token: |\n"
+    (tmp_path / "conf").write_text(f"{CONTEXT}{rest}      secret\n")
+    assert read_login(HostPaths(tmp_path), Path("/conf")).user == {"token": "secret"}
