@@ -192,7 +192,7 @@ class Publisher:
         series, due = upcoming
         if due <= time.monotonic():
             count = series.count
-            await self._writer.record(known, series)
+            await self._writer.record(uid, known, series)
             folder.wrote(series, count, time.monotonic())
         self._events.add(uid, max(0, due - time.monotonic()))
 

@@ -69,7 +69,7 @@ class Writer:
         await asyncio.sleep(GAP_S)
         return True
 
-    async def record(self, pod: KnownPod | None, series: Series) -> None:
+    async def record(self, uid: str, pod: KnownPod | None, series: Series) -> None:
         """Create the Event about the pod, or else the node, or bring its count up to date."""
         note, is_new = series.note, not series.written
         latest = {
@@ -81,7 +81,7 @@ class Writer:
             async with self._api.client("writing Events") as client:
                 from lightkube.resources.core_v1 import Event
 
-                subject, namespace = self._subject(pod), pod.namespace if pod else "default"
+                subject, namespace = self._subject(uid, pod), pod.namespace if pod else "default"
                 stem = subject["name"][:200].rstrip(".-")
                 series.name = series.name or f"{stem}.{secrets.token_hex(8)}"
                 if is_new:
@@ -115,11 +115,12 @@ class Writer:
                 patch = {"metadata": {"labels": {LABEL: value}}}
                 await client.patch(Node, self._api.node_name, patch)
 
-    def _subject(self, pod: KnownPod | None) -> dict[str, str]:
+    def _subject(self, uid: str, pod: KnownPod | None) -> dict[str, str]:
         if pod is None:
             # kubelet gives a node's name as its uid, and `kubectl describe` looks for that.
             return {"kind": "Node", "name": self._api.node_name, "uid": self._api.node_name}
-        names = {"namespace": pod.namespace, "name": pod.name, "uid": pod.api_uid}
+        # For a mirror pod it looks for the static pod's uid, which is the one that NRI shows.
+        names = {"namespace": pod.namespace, "name": pod.name, "uid": uid}
         return {"apiVersion": "v1", "kind": "Pod", **names}
 
 

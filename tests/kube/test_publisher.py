@@ -55,7 +55,8 @@ def shown_cpus(cluster, pod):
 
 def events(cluster, pod):
     """Those that `kubectl describe` would find."""
-    uid = cluster.get_pod(pod.manifest)["metadata"]["uid"]
+    metadata = cluster.get_pod(pod.manifest)["metadata"]
+    uid = metadata.get("annotations", {}).get("kubernetes.io/config.mirror", metadata["uid"])
     return cluster.call("GET", f"/api/v1/events?fieldSelector=involvedObject.uid={uid}")["items"]
 
 

@@ -51,7 +51,7 @@ def test_repeats_count_on_one_event_which_returns_after_it_has_expired(cluster):
 
     def record(count):
         series.count = count
-        write(cluster, lambda writer: writer.record(pod, series))
+        write(cluster, lambda writer: writer.record(pod.api_uid, pod, series))
         series.written = count
         return [each["count"] for each in cluster.call("GET", path)["items"]]
 
