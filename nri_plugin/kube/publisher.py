@@ -1,7 +1,7 @@
 """Shows the books in kubectl: pods' conditions and annotations, Events, and the node's label.
 
-A step only notes which pods it touched. Each is then compared with what the server has, so nothing
-is written twice, and what an outage held up is written in its latest form.
+A step is only queued. Each pod that it touched is then compared with what the server has, so
+nothing is written twice, and what an outage held up is written in its latest form.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ LABEL_RECHECK_S = 600.0
 MAX_HELD = 64
 """How many different events of one pod wait for it to be known, or looked at."""
 
+_QUEUE_S = 0.02
 _NODE = ""
 """The key of the node among the pods' uids."""
 _STEADY = (State.PINNED, State.INIT_ONLY, State.NOT_REQUESTED)
@@ -66,7 +67,9 @@ class Publisher:
         self._label = Agenda("the node's label", self._write_label)
         self._era = 0, False
         """The number of Synchronizes and whether we stand by. A change concerns every pod."""
-        engine.subscribe(self._note_step)
+        self._steps: list[tuple[tuple[int, bool], Outcome]] = []
+        """Those that have not been looked into yet, each with its era."""
+        engine.subscribe(self._queue_step)
         pods.subscribe(self._note_pod)
 
     async def run(self) -> None:
@@ -74,8 +77,20 @@ class Publisher:
             for agenda in (self._reviews, self._events, self._label):
                 group.create_task(agenda.run())
 
-    def _note_step(self, outcome: Outcome) -> None:
-        before, self._era = self._era, (self._engine.health.connections, self._engine.mode.standby)
+    def _queue_step(self, outcome: Outcome) -> None:
+        era = self._engine.health.connections, self._engine.mode.standby
+        if outcome.events or outcome.records or outcome.ended or era != self._era:
+            if not self._steps:
+                asyncio.get_running_loop().call_later(_QUEUE_S, self._take_steps)
+            self._steps.append((era, outcome))
+
+    def _take_steps(self) -> None:
+        steps, self._steps = self._steps, []
+        for era, outcome in steps:
+            self._note_step(era, outcome)
+
+    def _note_step(self, era: tuple[int, bool], outcome: Outcome) -> None:
+        before, self._era = self._era, era
         if new_era := before != self._era:
             self._label.add(_NODE)
             for uid in self._pods.known:
@@ -109,6 +124,7 @@ class Publisher:
 
     async def _review(self, uid: str) -> None:
         """Pass on the pod's events, and write its verdict if the server has another."""
+        self._take_steps()  # The books must not be ahead of the events.
         known = self._pods.known.get(uid)
         if known is None:
             if uid not in self._engine.books.pods:
