@@ -292,11 +292,25 @@ class FaultRun:
         """No overlap, no needless move and no excess; once `settled`, no leak either."""
         for pod in self.pods:
             self.latest.setdefault(pod, {}).update(pod.containers)
-            # No event tells of a shrink that leaves a debug container behind: the self-check does.
-            if pod.is_running("debugger") and pod.applied(
-                "debugger"
-            ).limits.millicpus > self._total(pod):
-                wait_until(lambda pod=pod: self.node.shared_cpus() <= pod.cpus("debugger"))
+        # A pod's total can fall with no update of a container that shows it: one that kubelet
+        # never resizes, or has recreated at that size already. Only the self-check sees that.
+        for pod in filter(is_pod_level, self.pods):
+            if pod.is_running("debugger") or (pod in self.failed_memory and pod.is_running()):
+                wait_until(lambda pod=pod: self._is_within_total(pod))
+        self._check_books(settled)
+
+    def _is_within_total(self, pod):
+        listed = ask(self.node.run_dir, "status")["containers"]
+        own = [each for each in listed if each["pod"] == pod.manifest.name]
+        settled = [e for e in own if e["exclusive"] and not e.keys() & {"notice", "resizing_to"}]
+        pinned = sum(len(CpuSet.parse(e["cpus"]) | CpuSet.parse(e["idle"])) for e in settled)
+        quota, total = self.node.cgroups.quota(pod.cgroup) or 0, self._total(pod)
+        within = 1000 * pinned <= total and quota <= (total + WEIGHT_STEP) * 100
+        pool = self.node.shared_cpus()
+        shared = (e["container"] for e in own if not e["exclusive"])
+        return within and all(pool <= pod.cpus(name) for name in shared if pod.is_running(name))
+
+    def _check_books(self, settled):
         status = ask(self.node.run_dir, "status")
         books = {each["subject"]: each for each in status["containers"]}
         running = [(c, books[f"{p.manifest.key}/{n}"], p, n) for p, n, c in self._running()]
@@ -385,7 +399,7 @@ class FaultRun:
         return Policy(options, topology, static_memory=self.static_memory)
 
     def _request(self, pod, name):
-        if name == "debugger":  # Whoever inherits the pod's memory limit is booked all of it.
+        if name == "debugger":  # It may be taken for a container with the pod's memory as its own.
             return Request(0, pod.manifest.limits.memory)
         manifest, container = pod.manifest, pod.manifest.container(name)
         cpus, limits = own_cpus(pod, container), manifest.enforced(container)[1]

@@ -122,7 +122,8 @@ def _judge_size(books: Books, container: Container, claim: Claim, *, returning: 
     if pod.shape:
         shaping.describe_claim(books, pod, claim, spec)
     elif not claim.planned:
-        if container.successor and claim.sizing is not Sizing.OWN:
+        own_memory = spec.size.memory < pod.spec.total.memory
+        if container.successor and claim.sizing is not Sizing.OWN and own_memory:
             claim.sizing, claim.millicpus = Sizing.OWN, 0
         if not container.successor and pod_level.inherits_unseen_limit(container):
             claim.sizing = Sizing.INHERITED

@@ -8,7 +8,13 @@ from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.last_boot import give_up_waiting
 from nri_plugin.allocation.new_rules import follow_ancestors
 from nri_plugin.allocation.notice import withdraw_notice
-from nri_plugin.allocation.pod_level import left_behind, measure_total, note_size
+from nri_plugin.allocation.pod_level import (
+    beyond_total,
+    keep_quota,
+    left_behind,
+    measure_total,
+    note_size,
+)
 from nri_plugin.allocation.pod_scope import release_rest
 from nri_plugin.allocation.reconcile import reconcile_size, take_back_guesses
 from nri_plugin.allocation.resize import settle
@@ -37,8 +43,10 @@ def catch_missed_events(books: Books, pod: Pod) -> None:
     elif spec.qos is Qos.GUARANTEED:
         _expire(books, pod)
         _follow_unseen_resize(books, pod)
-        if left_behind(books, pod):
+        if left_behind(books, pod) or beyond_total(books, pod, pod.containers.values()):
             take_back_guesses(books, pod, pod.containers.values())
+        if pod.restores_quota:
+            keep_quota(books, pod)  # kubelet can change the total without updating any container.
         for container in list(pod.containers.values()):
             if probe.has_exited(container):
                 lifecycle.stop(books, container.spec.id)

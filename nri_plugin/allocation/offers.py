@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Kind
+from nri_plugin.allocation.pod_level import memory_to_book
 from nri_plugin.allocation.question import Offer, Question
 from nri_plugin.allocation.state import (
     NO_GRANT,
@@ -42,7 +43,10 @@ def offer(
     of it; nor is one that runs and asks for no more. The books do not change until `accept`.
     """
     running = container.spec.id in books.containers
-    if not (count or container.policy.static_memory):
+    bound = container.policy.static_memory and (
+        memory_to_book(container, size) == size.memory or container.hugepages
+    )
+    if not (count or bound):
         return Offer(Grant(mems=start.mems) if running and start.mems else NO_GRANT)
     own = [container.claim, *borrowing] if container.claim else borrowing
     owned = Owned(start.order, keep) if start.cpus and count else None

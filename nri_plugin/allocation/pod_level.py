@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.state import Claim, Container, Pod, Sizing
-from nri_plugin.allocation.workload import ContainerSpec
+from nri_plugin.allocation.workload import ContainerSpec, Size
 
 
 def note_size(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) -> None:
@@ -68,7 +68,40 @@ def mark_inheritors(
     for each in found:
         assert each.claim
         each.claim.sizing = Sizing.INHERITED
-    return found + _mark_by_sum(books, pod, containers, favourite)
+    found += _mark_by_sum(books, pod, containers, favourite)
+    for each in beyond_total(books, pod, containers):
+        assert each.claim
+        each.claim.sizing, each.claim.surely_own = Sizing.INHERITED, False
+        found.append(each)
+    return found
+
+
+def beyond_total(books: Books, pod: Pod, containers: Iterable[Container]) -> list[Container]:
+    """Return the containers to doubt, where those taken for sized add up to more than their pod.
+
+    After a resize that failed, one can show a total that the pod never had, or no longer has.
+    """
+    sized = [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
+    suspects = [each for each in sized if each.spec.size.memory == pod.spec.total.memory]
+    if pod.shape or len(sized) < 2 or not suspects:
+        return []
+    possible, left, doubted = books.probe.pod_total(pod.spec), sum(map(_asks, sized)), []
+    for each in sorted(suspects, key=_asks, reverse=True)[: len(sized) - 1]:
+        if possible and left > possible[-1]:
+            doubted.append(each)
+            left -= _asks(each)
+    return doubted
+
+
+def memory_to_book(container: Container, size: Size) -> int:
+    """Return none for a container that only shows its pod's memory limit, beside others."""
+    pod, claim = container.pod, container.claim
+    if not claim or not 0 < pod.spec.total.memory <= size.memory:
+        return size.memory
+    others = (each for each in pod.containers.values() if each is not container)
+    shared = any(each.grant.booking and each.spec.size.memory == size.memory for each in others)
+    inherits = claim.sizing is not Sizing.OWN or (shared and size.memory == pod.spec.total.memory)
+    return 0 if inherits else size.memory
 
 
 def _ahead(pod: Pod, containers: Sequence[Container]) -> list[Container]:
@@ -145,8 +178,9 @@ def needs_quota(pod: Pod) -> bool:
 def keep_quota(books: Books, pod: Pod) -> None:
     """Have the pod's quota put back, if it needs one that we have lifted."""
     lifted = pod.spec.total.quota and needs_quota(pod) and not books.probe.quota_of(pod.spec)
-    if lifted and not pod.restores_quota:
+    if lifted or pod.restores_quota:
         measure_total(books, pod, [_asks(each) for each in pod.containers.values()])
+    if lifted and not pod.restores_quota:
         pod.restores_quota = True
         books.touch(pod)
 

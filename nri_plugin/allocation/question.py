@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.annotations import opts_any_out
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.pod_level import memory_to_book
 from nri_plugin.allocation.room import count_unbooked_pages, held_for_others, room_for
 from nri_plugin.allocation.shaping import peak_request
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant
@@ -81,9 +82,8 @@ class Question:
 
     def _request(self) -> Request:
         start, localities = self.start, self.container.localities
-        return Request(
-            self.count, self.size.memory, {}, localities, start.mems, EMPTY, start.booking
-        )
+        memory = memory_to_book(self.container, self.size)
+        return Request(self.count, memory, {}, localities, start.mems, EMPTY, start.booking)
 
     def _ask(self, request: Request, room: Room, policy: Policy) -> Placement:
         """Place it outside other containers' holds, or failing that, and if it may, in them."""

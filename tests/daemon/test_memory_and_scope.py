@@ -184,3 +184,20 @@ def test_under_pod_scope_a_container_that_opts_out_need_not_fit(make_node):
     node = make_node(config=POD_SCOPE)
     annotations = {"nri-cpuset/exclusive.big": "false"}
     assert not node.run(make_pod("db", {"app": 2, "big": 16}, annotations=annotations)).refusals
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"sizes": {"app": None, "b": None}},
+        {"sizes": {"app": 2}, "sidecars": {"side": None}},
+    ],
+    ids=["none has resources", "a sidecar without comes first"],
+)
+def test_a_pods_memory_is_booked_once_however_many_inherit_it(make_node, shape):
+    node = make_node(BIG, STATIC)
+    sizes, sidecars = shape["sizes"], shape.get("sidecars", {})
+    pod = node.run(make_pod("a", sizes, sidecars=sidecars, pod_cpus=4, memory=30 * GI))
+    pod.debug()
+    assert not pod.refusals
+    assert not node.run(make_pod("b", 2, memory=55 * GI)).refusals

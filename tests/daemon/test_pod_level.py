@@ -254,3 +254,25 @@ def test_without_quotas_a_pod_that_started_in_an_outage_is_pinned(make_node):
     pod = node.run(make_pod("p", 2, init={"init": 4}))
     node.daemon.start()
     assert len(pod.cpus()) == 2
+
+
+@pytest.mark.parametrize("total", [2, 6])
+@pytest.mark.parametrize("how", ["restart_all", "restart"])
+def test_a_sidecar_that_comes_back_at_another_total_stays_shared(node, total, how):
+    pod = node.run(make_pod("p", 2, sidecars={"side": None}, pod_cpus=4))
+    assert not pod.resize_pod(cpus=total, fail=True)
+    pod.restart_all() if how == "restart_all" else pod.restart("side")
+    assert list(exclusive(node)) == ["app"]
+
+
+def test_a_wrong_guess_in_a_failed_shrink_is_taken_back_when_it_ends(node):
+    pod = node.run(make_pod("p", 2, init={"init": 1}, sidecars={"side": None}, pod_cpus=8))
+    assert not pod.resize_pod(cpus=3, fail=True)
+    node.daemon.kill()
+    for path in node.run_dir.glob("state.db*"):
+        path.unlink()
+    pod.restart_all()
+    node.daemon.start()
+    assert pod.resize_pod(cpus=3)
+    wait_until(lambda: list(exclusive(node)) == ["app"])
+    wait_until(lambda: node.cgroups.quota(pod.cgroup) == 300_000)

@@ -1,6 +1,5 @@
 """The real daemon reads real ResourceSlices with a node's credentials."""
 
-import shutil
 import uuid
 
 import pytest
@@ -21,8 +20,6 @@ DEVICES = {"by-address": {PCI: "0000:3b:00.0"}, "on-0": {NUMA: 0}, "on-1": {NUMA
 @pytest.fixture
 def node(make_node, cluster):
     node = make_node(M32, cluster.settings(), start=False)
-    inside = node.host.root / cluster.directory.relative_to("/")
-    shutil.copytree(cluster.directory, inside, ignore=shutil.ignore_patterns("etcd", "*.log"))
     tree = DeviceTree(node.host.root)
     tree.pci("0000:3b:00.0", 1)
     device_manager(tree)
