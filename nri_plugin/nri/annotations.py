@@ -6,16 +6,19 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from nri_plugin.allocation.annotations import ours_among
+from nri_plugin.allocation.annotations import PREFIX, ours_among
 from nri_plugin.protos import nri_pb2
 
 _BEFORE_KEY = rb"\x0a[\x80-\xff]?[\x00-\x7f]"
 """The key's field number, and its length."""
 _AFTER_KEY = r"(?:\x12|\Z)"
+_SHORTEST = len(PREFIX)
 
 
 def decode_ours(entries: Sequence[bytes]) -> Mapping[str, str]:
     """Return our annotations, without decoding the others."""
+    # Kubernetes limits their bytes, not their number, so most of a great many are too short.
+    entries = [each for each in entries[:] if len(each) > _SHORTEST]
 
     def select(keys: re.Pattern[str]) -> Iterator[tuple[str, str]]:
         candidates = filter(_on_the_wire(keys).match, entries)
