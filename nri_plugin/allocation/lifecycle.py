@@ -65,7 +65,7 @@ def create(
         note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
         raise
     books.enter(container)
-    if container.claim:
+    if pod_level.may_exceed_share(container):
         pod_level.keep_quota(books, pod)
     if container.grant is NO_GRANT and not spec.cpus:
         return Setting()

@@ -168,11 +168,13 @@ def _first_total(pod: Pod) -> int:
 
 def needs_quota(pod: Pod) -> bool:
     """Whether only the pod's own quota keeps its containers within its total."""
-    return any(
-        container.spec.size.bursts or container.claim.sizing is not Sizing.OWN
-        for container in pod.containers.values()
-        if container.claim
-    )
+    return any(map(may_exceed_share, pod.containers.values()))
+
+
+def may_exceed_share(container: Container) -> bool:
+    """Whether a container of a Guaranteed pod has a CPU limit above its own request."""
+    claim = container.claim
+    return claim is not None and (container.spec.size.bursts or claim.sizing is not Sizing.OWN)
 
 
 def keep_quota(books: Books, pod: Pod) -> None:
