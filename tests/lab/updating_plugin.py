@@ -12,7 +12,6 @@ from pathlib import Path
 from nri_plugin.allocation.settings import Setting, Update
 from nri_plugin.nri import messages
 from nri_plugin.nri.session import Session
-from nri_plugin.protos import nri_pb2
 from nri_plugin.topology.cpuset import CpuSet
 
 
@@ -21,20 +20,22 @@ class Updater:
         self._running, self._replied = [], 0.0
         self._pools = itertools.cycle([CpuSet.parse("0-13"), CpuSet.parse("0-11")])
 
-    def call(self, method, payload):
-        if method == "Configure":
-            return messages.SUBSCRIPTION
-        if method == "Synchronize":
-            containers = nri_pb2.SynchronizeRequest.FromString(payload).containers
-            self._running += [each.id for each in containers]
-            print("synchronized", flush=True)
-        elif method == "CreateContainer":
+    def configure(self, request):
+        pass
+
+    async def synchronize(self, sandboxes, containers):
+        self._running = [each.id for each in containers]
+        print("synchronized", flush=True)
+        return b""
+
+    async def handle(self, name, event):
+        if name == "CreateContainer":
             pool = Setting(next(self._pools))
             self._replied = time.monotonic()
             return messages.creation_reply(
                 Setting(), None, [Update(x, pool) for x in self._running]
             )
-        elif self._replied:
+        if self._replied:
             print("updated", len(self._running), time.monotonic() - self._replied, flush=True)
             self._replied = 0.0
         return b""
