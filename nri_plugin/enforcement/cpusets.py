@@ -64,6 +64,8 @@ class Cpusets(Actuator):
         self._sender_began = self._batch_began = 0.0
         self._unreachable, self._unwritable, self._unwatchable = Trouble(), Trouble(), Trouble()
         self._watch: WriteWatch | None = None
+        self._watched_for_now: set[str] = set()
+        """The bypassed slices, over which a reload writes the properties that systemd still has."""
         self._suspects: dict[str, Drift] = {}
         """Pods' quotas that had come back at the last audit, unless a resize has explained it."""
         self._way_logged = False
@@ -226,6 +228,8 @@ class Cpusets(Actuator):
         finally:
             overdue.cancel()
             self._sender, writes.in_flight = None, {}
+            while self._watch and self._watched_for_now:
+                self._watch.remove(self._watched_for_now.pop())
             self._answered.set()
 
     async def _send_batch(self) -> None:
@@ -258,19 +262,26 @@ class Cpusets(Actuator):
             may_be_undone = path in writes.in_flight and path in writes.due
             needed = may_be_undone or writes.bypassed.get(path) != setting
             if setting and needed and self._cgroups.exists(path):
+                if self._sender and self._systemd.manages(path):
+                    self._watched_for_now.add(path)
+                    self._keep_watch(path)
                 self._write(path, setting)
                 writes.bypassed[path] = setting
                 if path in writes.due:
                     writes.owe(path, setting)  # The files no longer say what was applied.
         self._let_others_claim()
 
-    def _write(self, path: str, setting: Setting) -> None:
-        if self._watch and path.endswith(".scope") and path in self._targets.settings:
+    def _keep_watch(self, path: str) -> None:
+        if self._watch and path in self._targets.settings:
             try:
                 self._watch.add(path)
             except OSError as error:
                 if self._cgroups.exists(path) and self._unwatchable.begins(str(error)):
                     log.error("only the self-check can repair %s: inotify says %s", path, error)
+
+    def _write(self, path: str, setting: Setting) -> None:
+        if path.endswith(".scope"):
+            self._keep_watch(path)
         try:
             self._cgroups.write(path, setting)
         except OSError as error:

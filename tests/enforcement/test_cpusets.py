@@ -120,8 +120,8 @@ def test_while_systemd_hangs_files_are_written_and_properties_follow(running):
     pool = node.shared_cpus()
     assert len(pool) == 13
     node.cgroups.write(node.cgroups.qos_cgroup(Qos.BURSTABLE), "cpuset.cpus", M16.online)
-    wait_until(lambda: metric(node, "drift_repairs_total") == 1)
-    assert node.shared_cpus() == pool
+    wait_until(lambda: node.shared_cpus() == pool)
+    assert metric(node, "drift_repairs_total") == 0, "it took a self-check"
     systemd.responsive.set()
     wait_until(lambda: systemd.allowed[BURSTABLE] == pool)
 
