@@ -45,8 +45,7 @@ def catch_missed_events(books: Books, pod: Pod) -> None:
         _follow_unseen_resize(books, pod)
         if left_behind(books, pod) or beyond_total(books, pod, pod.containers.values()):
             take_back_guesses(books, pod, pod.containers.values())
-        if pod.restores_quota:
-            keep_quota(books, pod)  # kubelet can change the total without updating any container.
+        keep_quota(books, pod)  # kubelet can change the total without updating any container.
         for container in list(pod.containers.values()):
             if probe.has_exited(container):
                 lifecycle.stop(books, container.spec.id)

@@ -9,7 +9,7 @@ from nri_plugin.allocation.eligibility import wanted_cpus, why_shared
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.notice import keep_after_notice, withdraw_notice
 from nri_plugin.allocation.offers import accept, note_refusal, offer, use_hints
-from nri_plugin.allocation.pod_level import measure_total, note_size
+from nri_plugin.allocation.pod_level import keep_quota, may_exceed_share, measure_total, note_size
 from nri_plugin.allocation.question import Offer
 from nri_plugin.allocation.reconcile import catch_up, reconcile_size, take_back_guesses
 from nri_plugin.allocation.settings import UNLIMITED, Setting, cpuset_for
@@ -146,6 +146,8 @@ def _follow_in_pod(books: Books, container: Container, claim: Claim) -> None:
         take_back_guesses(books, pod, pod.containers.values())
     if got_own_size:
         reconcile_size(books, container, Cause.POD_LEVEL)
+    if may_exceed_share(container):
+        keep_quota(books, pod)
 
 
 def settle(books: Books, container: Container, reported: Size | None = None) -> None:

@@ -276,3 +276,12 @@ def test_a_wrong_guess_in_a_failed_shrink_is_taken_back_when_it_ends(node):
     assert pod.resize_pod(cpus=3)
     wait_until(lambda: list(exclusive(node)) == ["app"])
     wait_until(lambda: node.cgroups.quota(pod.cgroup) == 300_000)
+
+
+def test_a_container_that_comes_to_burst_beside_a_debugger_brings_the_pods_quota_back(node):
+    pod = node.run(make_pod("p", {"app": (1, None)}, pod_cpus=3))
+    assert not pod.resize_pod(cpus=1, fail=True)
+    pod.restart_all()
+    pod.debug()
+    assert pod.resize_pod(cpus=4)
+    wait_until(lambda: node.cgroups.quota(pod.cgroup) == 400_000)
