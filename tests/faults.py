@@ -361,7 +361,9 @@ class FaultRun:
         if limit := size.limits.millicpus:
             assert 0 < (pod.quota(name) or 0) <= limit * 100, (entry, size, pod.quota(name))
         if is_pod_level(pod) and size.requests.millicpus != limit and neighbours(pod, name):
-            quota = self.node.cgroups.quota(pod.cgroup) or 0
+            # Without a quota of its own, a pod can use what its containers' limits add up to.
+            limits = (pod.applied(each).limits.millicpus for each in (name, *neighbours(pod, name)))
+            quota = self.node.cgroups.quota(pod.cgroup) or 100 * sum(limits)
             assert 0 < quota <= (self._total(pod) + WEIGHT_STEP) * 100, (entry, pod.manifest, quota)
 
     @contextmanager
