@@ -81,7 +81,7 @@ def beyond_total(books: Books, pod: Pod, containers: Iterable[Container]) -> lis
 
     After a resize that failed, one can show a total that the pod never had, or no longer has.
     """
-    sized = [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
+    sized = _taken_for_sized(containers)
     suspects = [each for each in sized if each.spec.size.memory == pod.spec.total.memory]
     if pod.shape or len(sized) < 2 or not suspects:
         return []
@@ -117,6 +117,10 @@ def _ahead(pod: Pod, containers: Sequence[Container]) -> list[Container]:
     return list(filter(_may_have_no_resources, unpinned))
 
 
+def _taken_for_sized(containers: Iterable[Container]) -> list[Container]:
+    return [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
+
+
 def _may_have_no_resources(container: Container) -> bool:
     """Whether a container that is so far taken for sized has its whole pod's memory limit."""
     claim, spec = container.claim, container.spec
@@ -127,7 +131,7 @@ def _may_have_no_resources(container: Container) -> bool:
 def _mark_by_sum(
     books: Books, pod: Pod, containers: Iterable[Container], favourite: Container | None
 ) -> list[Container]:
-    sized = [c for c in containers if c.claim and c.claim.sizing is Sizing.OWN and _asks(c)]
+    sized = _taken_for_sized(containers)
     if len(sized) < 2:
         return []
     sizes = [_asks(each) for each in sized]

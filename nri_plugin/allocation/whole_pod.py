@@ -102,12 +102,12 @@ def _cpus_at_peak(plan: PodPlan) -> CpuSet:
 
 def _as_tight(machine: Machine, plan: PodPlan, other: PodPlan) -> bool:
     """Whether no container that lasts spans more of anything than in the `other` plan."""
-    return all(
-        span.spans <= alignment(machine, theirs.grant.cpus)[boundary].spans
+    moved = (
+        (alignment(machine, ours.grant.cpus), alignment(machine, theirs.grant.cpus))
         for ours, theirs in zip(plan.containers, other.containers, strict=True)
         if ours.shape.role is not Role.INIT and ours.grant.cpus != theirs.grant.cpus
-        for boundary, span in alignment(machine, ours.grant.cpus).items()
     )
+    return all(new[level].spans <= old[level].spans for new, old in moved for level in new)
 
 
 def needs_plan(books: Books, spec: PodSpec, shape: PodShape | None) -> bool:
