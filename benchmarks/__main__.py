@@ -11,6 +11,7 @@ from benchmarks import admission, api, growth, latency, placement, resources, st
 from benchmarks.results import HEADING, Row, chart
 from benchmarks.rig import Options
 from nri_plugin.errors import UserError
+from nri_plugin.wording import printable
 
 THROUGH_THE_SOCKET = {
     "create": latency.create,
@@ -75,6 +76,8 @@ def main(
     for name in sections or [each for each in SECTIONS if each not in skipped]:
         try:
             rows += (measured := list(_run(name, options)))
+            if name in PROMISES and options.refusals:
+                raise UserError("the plugin refused what it has room for")
             if name in PROMISES and (missed := sum(row.verdict == "MISS" for row in measured)):
                 raise UserError(f"it missed {missed} of its targets")
         except (UserError, OSError) as error:
@@ -92,9 +95,15 @@ def _run(section: str, options: Options) -> Iterator[Row]:
         IN_PROCESS[section]()
         return
     click.echo(f"{section}: {THROUGH_THE_SOCKET[section].__doc__}\n{HEADING}")
+    options.refusals.clear()
     for row in THROUGH_THE_SOCKET[section](options):
         click.echo(row)
         yield row
+    if options.refusals:
+        first = f"the first: {printable(options.refusals[0]):.200}"
+        click.echo(
+            Row("Starts and resizes that it refused", len(options.refusals), "", None, first)
+        )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from nri_plugin.simulation.link import Exchange
 from nri_plugin.simulation.node import COMMAND
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
+from nri_plugin.topology.cpuset import CpuSet
 
 CREATE, UPDATE = "CreateContainer", "UpdateContainer"
 _NEIGHBOURS = 50
@@ -53,7 +54,8 @@ def create(options: Options) -> Iterator[Row]:
     yield ratio("CreateContainer with 10 and with 500: slower / faster", slower, faster, 1.5)
     yield Row("Runtime updates of other containers", updates, "", 0)
     yield ratio("Growth / exclusive creation", median(grown.plugin[UPDATE]), ours, None)
-    yield ratio("Shrink / exclusive creation", median(shrunk.plugin[UPDATE]), ours, None)
+    if shrunk.plugin[UPDATE]:  # There is nothing to shrink after a growth that was refused.
+        yield ratio("Shrink / exclusive creation", median(shrunk.plugin[UPDATE]), ours, None)
     yield ratio(
         "Shared creation / floor", median(shared.plugin[CREATE]), median(shared.floor[CREATE]), 5
     )
@@ -64,8 +66,8 @@ def _grow_and_shrink(bench: Rig, grown: Timings, shrunk: Timings) -> None:
     cpus = pod.manifest.containers[0].requests.millicpus / 1000
     for size, timings in ((cpus + bench.random.choice((1, 2, 4)), grown), (cpus, shrunk)):
         with bench.timing(timings):
-            if not pod.resize(cpus=size):
-                raise UserError(f"the plugin refused a resize: {pod.refusals}")
+            pod.resize(cpus=size)
+        bench.count_refusals(pod)
 
 
 def life(options: Options) -> Iterator[Row]:
@@ -95,11 +97,14 @@ def life(options: Options) -> Iterator[Row]:
 
 def _live(bench: Rig) -> None:
     """The pool moves twice."""
-    neighbour = bench.shared[-1]
-    name = neighbour.manifest.containers[0].name
-    pool = neighbour.cpus(name)
+    neighbours = [pod for pod in bench.shared if not pod.refusals][-1:]
+
+    def pool() -> list[CpuSet]:
+        return [pod.cpus(pod.manifest.containers[0].name) for pod in neighbours]
+
+    before = pool()
     bench.run(4).delete()
-    wait_until(lambda: neighbour.cpus(name) == pool)
+    wait_until(lambda: pool() == before)
 
 
 def _writes(bench: Rig) -> int:

@@ -33,6 +33,8 @@ NRI_LIMIT_MS = 2000
 REPLY_LIMIT_MS = NRI_LIMIT_MS / 4
 # A slow plugin is to be measured, not dropped.
 _PATIENCE_S = 60.0
+_FULL_AFTER = 20
+"""After this many refusals, another plugin is taken to have filled the node as far as it will."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Options:
     rounds: int = 1000
     events: int = 30_000
     seconds: int = 12
+    refusals: list[str] = field(default_factory=list)
+    """Collects what another plugin said each time that it refused a start or a resize."""
 
 
 @dataclass
@@ -55,20 +59,25 @@ class Timings:
 class Rig:
     """Loads a node with pods, and measures its plugin."""
 
-    def __init__(self, node: SimulatedNode, floor: Link) -> None:
+    def __init__(self, node: SimulatedNode, floor: Link, options: Options) -> None:
         self.node = node
         self.exclusive: list[Pod] = []
         self.shared: list[Pod] = []
         self.kubelet: StandInKubelet | None = None
         self.random = random.Random(1)
-        self._floor = floor
+        self._floor, self._options = floor, options
         self._names = (f"pod-{number}" for number in itertools.count())
 
     def run(self, cpus: float | dict[str, float], qos: Qos = Qos.GUARANTEED) -> Pod:
         pod = self.start(make_pod(next(self._names), cpus, qos))
-        if pod.refusals:
-            raise UserError(f"the plugin refused a pod: {pod.refusals}")
+        self.count_refusals(pod)
         return pod
+
+    def count_refusals(self, pod: Pod) -> None:
+        """Note what another plugin has refused. Ours has room for it all, and so fails the run."""
+        if pod.refusals and not self._options.plugin:
+            raise UserError(f"the plugin refused a pod: {pod.refusals}")
+        self._options.refusals.extend(pod.refusals.values())
 
     def start(self, manifest: PodManifest, devices: Sequence[Device] = ()) -> Pod:
         """Start a pod that the plugin may refuse. Each of its containers gets `devices`."""
@@ -115,8 +124,11 @@ class Rig:
             wait_until(is_answered)
 
     def fill_half(self) -> None:
-        while self._has_room():
-            self.exclusive.append(self.run(self.random.choice(SIZES)))
+        refused = 0
+        while self._has_room() and refused < _FULL_AFTER:
+            refused += not self._add_exclusive()
+        if not self.exclusive:
+            raise UserError(f"the plugin refused every pod: {self._options.refusals[-1]}")
 
     def add_burstable(self, containers: int, each_pod: int = 1) -> None:
         sizes = {f"app-{number}": 0.1 for number in range(each_pod)}
@@ -125,8 +137,10 @@ class Rig:
     def churn(self) -> None:
         """Random exclusive pods leave until the node is under half full, and one arrives."""
         while not self._has_room():
-            self.exclusive.pop(self.random.randrange(len(self.exclusive))).delete()
-        self.exclusive.append(self.run(self.random.choice(SIZES)))
+            self._remove_exclusive()
+        # Without a departure, a plugin that is full below half would refuse all that follow.
+        if not self._add_exclusive() and len(self.exclusive) > 1:
+            self._remove_exclusive()
 
     @contextmanager
     def timing(self, timings: Timings) -> Iterator[None]:
@@ -150,6 +164,17 @@ class Rig:
         """The plugin's, over all its threads. /proc has it only in ticks of 10 ms."""
         return time.clock_gettime(~self.node.daemon.pid << 3 | 2)  # As clock_getcpuclockid(3).
 
+    def _add_exclusive(self) -> bool:
+        pod = self.run(self.random.choice(SIZES))
+        if pod.refusals:
+            pod.delete()
+            return False
+        self.exclusive.append(pod)
+        return True
+
+    def _remove_exclusive(self) -> None:
+        self.exclusive.pop(self.random.randrange(len(self.exclusive))).delete()
+
     def _has_room(self) -> bool:
         held = sum(pod.manifest.containers[0].requests.millicpus for pod in self.exclusive)
         return held / 1000 < len(self.node.machine.cpus) / 2
@@ -168,7 +193,7 @@ def rig(options: Options, machine: Machine | str = MACHINE, start: bool = True) 
         if start:
             node.daemon.start()
         try:
-            yield Rig(node, floor)
+            yield Rig(node, floor, options)
         finally:
             # The runtime fails open, so a dead plugin would look like a fast one.
             if not node.port.connected:

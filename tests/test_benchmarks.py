@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -27,6 +28,17 @@ def test_the_benchmarks_drive_a_plugin_by_its_command_line(tmp_path):
     assert "move of the pool" in "".join(
         ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
     )
+
+
+def test_another_plugins_refusals_are_counted_and_the_run_goes_on():
+    # With 84 of the 384 CPUs to give, it refuses pods long before the node is half full.
+    script = """sed -i '1a "reservedSystemCPUs": "0-299",' "$0"; exec "$@" "$0" """
+    plugin = shlex.join(["sh", "-c", script, "{config}", *COMMAND, "run", "--config"])
+    done = CliRunner().invoke(command.main, ["create", "--rounds", "10", "--plugin", plugin])
+    assert done.exit_code == 0, done.output
+    *figures, refused = done.output.strip().splitlines()
+    assert "Shared creation / floor" in figures[-1]
+    assert int(re.search(r"refused +(\d+) .*not enough cpus", refused)[1]) >= 40
 
 
 @pytest.mark.parametrize(("value", "status"), [(1, 0), (3, 1), (float("nan"), 1)])

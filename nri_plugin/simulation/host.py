@@ -107,6 +107,7 @@ class HostTree:
                 id=cpu.l3,
                 level=3,
                 type="Unified",
+                size="32768K",  # Made up. We never read it, but nri-plugins will not start without.
                 shared_cpu_list=machine.l3s[cpu.l3] & online,
             )
         for node in machine.numa:

@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -26,6 +27,12 @@ def test_sysfs_reads_back_as_the_machine(bare_node, machine):
     found, written = read_machine(node.host.root), node.machine
     assert (found.cpus, found.numa) == (written.cpus, written.numa)
     assert found.isolated == written.isolated
+
+
+def test_a_cache_has_the_files_that_other_plugins_insist_on(node):
+    cache = node.host.root / "sys/devices/system/cpu/cpu0/cache/index3"
+    assert {"id", "level", "shared_cpu_list", "size", "type"} <= {x.name for x in cache.iterdir()}
+    assert re.fullmatch(r"[0-9]+K\n", (cache / "size").read_text())
 
 
 def test_cpus_go_offline_and_come_back(node):
