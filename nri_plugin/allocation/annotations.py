@@ -24,6 +24,10 @@ MAX_TOTAL = 8192
 MAX_LENGTH = 1024
 MAX_DELAY_S = 60
 MAX_NEAR = 16
+MAX_LATENCY_US = 1_000_000
+
+OF_HOST = ("quiet", "own-interrupts", "load-balancing", "max-wakeup-latency", "governor")
+"""The annotations that change the host's settings. No namespace may use them by default."""
 
 PROTECTIVE = frozenset({CpuOption.FULL_CORES, CpuOption.STRICT_RESERVATION})
 """Node options that shield other containers, so no pod may switch them off."""
@@ -53,6 +57,11 @@ class PodOptions:
     near: tuple[str, ...] = ()
     notice_s: float | None = None
     """None without the annotation. With it, even at 0, the container gets its directory."""
+    quiet: bool = False
+    own_interrupts: bool = False
+    load_balancing: bool = True
+    max_wakeup_us: int | None = None
+    governor: str = ""
 
 
 class _Indexed(Mapping[str, str]):
@@ -117,6 +126,8 @@ def ours_among(select: Selector) -> _Indexed:
         kept = _some(select(_KNOWN))
         if _excess(kept):
             kept = _some(select(_FOR_WHOLE_POD))
+        if _excess(kept):
+            kept = {key: value for key, value in kept.items() if value.isascii()}
     return _Indexed(kept, excess) if kept or excess else _NONE
 
 
@@ -170,6 +181,7 @@ def read_running_options(
 
     An annotation that is bad or in conflict yields, with a sentence that says so, and the others
     hold. They hold in any `namespace`, since `allowAnnotations` never moves a running container.
+    Those that change the host are the exception: the container may have started without us.
     """
     defaults, found = PodOptions(rules.policy), _indexed(annotations)
     if not found:
@@ -183,7 +195,10 @@ def read_running_options(
         """Keep the keys that have no mistake, and report the others that would have won."""
         kept: list[str] = []
         for key in keys:
+            name, _ = split_key(key)
             try:
+                if name in OF_HOST and not _is_allowed(name, namespace, rules):
+                    raise ValueError(f"allowAnnotations.{name} does not have its namespace")
                 _applied(defaults, key, found[key])
                 kept.append(key)
             except ValueError as error:
@@ -241,12 +256,16 @@ def _key(name: str, container: str) -> str:
     return f"{PREFIX}{name}.{container}" if container else f"{PREFIX}{name}"
 
 
+def _is_allowed(name: str, namespace: str, rules: Rules) -> bool:
+    patterns = rules.allowed_annotations.get(name, () if name in OF_HOST else ("*",))
+    return namespace in patterns or any(
+        fnmatchcase(namespace, pattern) for pattern in patterns if "*" in pattern
+    )
+
+
 def _require_allowed(key: str, namespace: str, rules: Rules) -> None:
     name, _ = split_key(key)
-    patterns = rules.allowed_annotations.get(name, ("*",))
-    if namespace not in patterns and not any(
-        fnmatchcase(namespace, pattern) for pattern in patterns if "*" in pattern
-    ):
+    if not _is_allowed(name, namespace, rules):
         raise Refusal(
             Reason.ANNOTATION,
             f"{key[:128]!r} is not allowed in the namespace {namespace[:64]!r}",
@@ -316,12 +335,30 @@ def _scale_down_delay(pod_options: PodOptions, value: str) -> PodOptions:
     return replace(pod_options, notice_s=delay)
 
 
+def _max_wakeup_latency(pod_options: PodOptions, value: str) -> PodOptions:
+    seconds = 0 if value == "0" else parse_duration(value, "10us, 1ms or 0")
+    if (microseconds := int(round(seconds * 1e6, 3))) > MAX_LATENCY_US:
+        raise ValueError(f"{value[:64]!r} is longer than the limit of 1s")
+    return replace(pod_options, max_wakeup_us=microseconds)
+
+
+def _governor(pod_options: PodOptions, value: str) -> PodOptions:
+    if not re.fullmatch(r"[a-z0-9_-]{1,15}", value.lower()):
+        raise ValueError(f"{value[:64]!r} is not the name of a governor, such as performance")
+    return replace(pod_options, governor=value.lower())
+
+
 _READERS: dict[str, Callable[[PodOptions, str], PodOptions]] = {
     "exclusive": _exclusive,
     "topology-policy": _topology_policy,
     "cpu-options": _cpu_options,
     "near": _near,
     "scale-down-delay": _scale_down_delay,
+    "quiet": lambda options, value: replace(options, quiet=parse_boolean(value)),
+    "own-interrupts": lambda options, value: replace(options, own_interrupts=parse_boolean(value)),
+    "load-balancing": lambda options, value: replace(options, load_balancing=parse_boolean(value)),
+    "max-wakeup-latency": _max_wakeup_latency,
+    "governor": _governor,
 }
 NAMES = tuple(_READERS)
 _KNOWN = re.compile(rf"{_OURS.pattern}(?:{'|'.join(NAMES)})(?:\.|\Z)", _OURS.flags)

@@ -20,4 +20,4 @@ class Rules:
     capacity: Booking = field(default_factory=dict)
     """Each NUMA node's allocatable memory and huge pages."""
     allowed_annotations: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The namespaces, or patterns of them, that may use an annotation. One not named is open."""
+    """The namespaces, or patterns of them, that may use an annotation, if not its default ones."""

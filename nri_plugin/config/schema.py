@@ -160,7 +160,7 @@ KEYS: Mapping[str, Key] = {
     "allowAnnotations": Key(
         values.allowed_annotations,
         "allowed_annotations",
-        note="The namespaces that may use an annotation. One that is not named is open to all.",
+        note="The namespaces that may use an annotation. Those such as quiet have none by default.",
         example={"cpu-options": ["*"]},
     ),
     "nriSocket": Key(values.path, "nri_socket", needs_restart=True),

@@ -8,6 +8,7 @@ from nri_plugin.allocation.annotations import (
     MAX_MISSPELT,
     MAX_TOTAL,
     NAMES,
+    OF_HOST,
     near_names,
     ours,
     read_pod_options,
@@ -148,6 +149,48 @@ def test_for_a_running_container_only_what_is_wrong_yields(node, holding, yieldi
     options, sentences = read_running(holding | yielding, *node)
     assert options == read(holding, *node)
     assert sorted(each.split("'")[1] for each in sentences) == sorted(prefixed(yielding))
+
+
+OPEN = replace(rules(M16, "0"), allowed_annotations=dict.fromkeys(OF_HOST, ("telco",)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "field", "meaning"),
+    [
+        ("quiet", "true", "quiet", True),
+        ("own-interrupts", "True", "own_interrupts", True),
+        ("load-balancing", "false", "load_balancing", False),
+        ("max-wakeup-latency", "0", "max_wakeup_us", 0),
+        ("max-wakeup-latency", "29us", "max_wakeup_us", 29),
+        ("max-wakeup-latency", "1.5ms", "max_wakeup_us", 1500),
+        ("governor", " Performance", "governor", "performance"),
+    ],
+)
+def test_what_changes_the_host_holds_only_where_it_is_allowed(name, value, field, meaning):
+    annotations, closed = prefixed({name: value}), rules(M16, "0")
+    options = read_pod_options(annotations, "app", OPEN, namespace="telco")
+    assert getattr(options, field) == meaning
+    assert read_running_options(annotations, "app", OPEN, "telco") == (options, ())
+    for node, namespace in ((closed, "telco"), (OPEN, "other")):
+        with pytest.raises(Refusal, match=rf"allowAnnotations\.{name}"):
+            read_pod_options(annotations, "app", node, namespace=namespace)
+        running, (sentence,) = read_running_options(annotations, "app", node, namespace)
+        assert running == read({})
+        assert f"allowAnnotations.{name}" in sentence
+
+
+@pytest.mark.parametrize(
+    ("annotations", "message"),
+    [
+        ({"quiet": "very"}, "true or false"),
+        ({"max-wakeup-latency": "10"}, "such as 10us"),
+        ({"max-wakeup-latency": "2s"}, "limit of 1s"),
+        ({"governor": "../x"}, "not the name of a governor"),
+    ],
+)
+def test_a_mistake_in_what_changes_the_host_refuses_too(annotations, message):
+    with pytest.raises(Refusal, match=message):
+        read_pod_options(prefixed(annotations), "app", OPEN, namespace="telco")
 
 
 def for_containers(name, count, value):
