@@ -65,6 +65,8 @@ class Resource(Generic[_T]):
     """Turns an object's JSON into what is kept. None, or a DecodeError, leaves the object out."""
     optional: bool = False
     """Whether a server may lack it. Its list is then empty."""
+    page: int = PAGE
+    """How many objects a list asks for at once."""
 
     @property
     def watching(self) -> str:
@@ -124,7 +126,7 @@ class Api:
             try:
                 async with self._using(resource.watching, harmless) as connection:
                     if not version:
-                        version, found = await _list(connection, resource, field_selector)
+                        version, found = await list_objects(connection, resource, field_selector)
                         on_list(found)
                         del found
                     seconds = random.randint(WATCH_S, 2 * WATCH_S)
@@ -249,11 +251,12 @@ class _Status(msgspec.Struct):
     message: str = ""
 
 
-async def _list(
+async def list_objects(
     connection: Connection, resource: Resource[_T], field_selector: str
 ) -> tuple[str, dict[str, _T]]:
+    """Return the list's resource version, and what is kept of each object, by uid."""
     found: dict[str, _T] = {}
-    query: dict[str, str | int] = {"fieldSelector": field_selector, "limit": PAGE}
+    query: dict[str, str | int] = {"fieldSelector": field_selector, "limit": resource.page}
     while True:
         page = msgspec.json.decode(await connection.get(resource.path, query), type=_Page)
         async for item in paced(page.items or ()):
