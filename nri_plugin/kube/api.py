@@ -65,8 +65,8 @@ class Resource(Generic[_T]):
     """Turns an object's JSON into what is kept. None, or a DecodeError, leaves the object out."""
     optional: bool = False
     """Whether a server may lack it. Its list is then empty."""
-    page: int = PAGE
-    """How many objects a list asks for at once."""
+    page: int = 0
+    """How many objects a list asks for at once, if not PAGE."""
 
     @property
     def watching(self) -> str:
@@ -256,7 +256,7 @@ async def list_objects(
 ) -> tuple[str, dict[str, _T]]:
     """Return the list's resource version, and what is kept of each object, by uid."""
     found: dict[str, _T] = {}
-    query: dict[str, str | int] = {"fieldSelector": field_selector, "limit": resource.page}
+    query: dict[str, str | int] = {"fieldSelector": field_selector, "limit": resource.page or PAGE}
     while True:
         page = msgspec.json.decode(await connection.get(resource.path, query), type=_Page)
         async for item in paced(page.items or ()):

@@ -11,7 +11,7 @@ import yaml
 from lightkube.resources.core_v1 import Node
 
 from nri_plugin.config.schema import config_from
-from nri_plugin.kube.api import Api, ApiFailure, Resource, _list, back_off
+from nri_plugin.kube.api import Api, ApiFailure, Resource, back_off, list_objects
 from nri_plugin.simulation.pod import make_pod
 
 NAMES = Resource("/api/v1/pods", lambda raw: msgspec.json.decode(raw)["metadata"]["name"])
@@ -84,7 +84,7 @@ def test_a_watch_lists_in_pages_and_follows_changes(cluster, monkeypatch):
 def test_an_expired_version_leads_to_a_new_list_and_is_no_failure(cluster, monkeypatch):
     async def stale_at_first(*arguments):
         monkeypatch.undo()
-        return "1", (await _list(*arguments))[1]
+        return "1", (await list_objects(*arguments))[1]
 
     async def run():
         mirror = Mirror(api := api_for(cluster))
@@ -95,7 +95,7 @@ def test_an_expired_version_leads_to_a_new_list_and_is_no_failure(cluster, monke
 
     cluster.stop_server()  # It then remembers no version from before.
     cluster.start()
-    monkeypatch.setattr("nri_plugin.kube.api._list", stale_at_first)
+    monkeypatch.setattr("nri_plugin.kube.api.list_objects", stale_at_first)
     asyncio.run(run())
 
 
