@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
-from nri_plugin.allocation.state import Container, Notice
+from nri_plugin.allocation.state import Container, Notice, Sizing
 from nri_plugin.allocation.workload import Size
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.topology.cpuset import CpuSet
@@ -24,6 +24,8 @@ def keep_after_notice(
     claim, delay = container.claim, container.pod_options.notice_s
     if not (delay and claim and count < len(claim.grant.cpus)):
         return keep
+    if claim.sizing is not Sizing.OWN:
+        return keep  # They were given on a wrong guess, and would take the pod over its total.
     now, notice, active = books.probe.now(), claim.notice, claim.grant.active
     shown = books.probe.wall_time() + delay
     standing = notice and len(notice.coming.cpus) == count and keep <= notice.coming.cpus

@@ -110,3 +110,12 @@ def test_a_change_of_memory_alone_leaves_such_a_notice_standing(shrunk_while_awa
     shrunk_while_away.resize("a", 2, memory=2 * MI)
     shrunk_while_away.wait(3)
     assert len(shrunk_while_away.cpus("a")) == 2
+
+
+def test_cpus_given_on_a_wrong_guess_go_back_without_notice():
+    world = World()
+    world.totals["mesh"] = 6000
+    world.pod("mesh", 6, scale_down_delay="60s")
+    assert len(world.run("mesh/sidecar", 6, 2 * MI)) == 6
+    world.run("mesh/app", 1)
+    assert len(world.books.taken) == 1
