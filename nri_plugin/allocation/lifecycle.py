@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nri_plugin.allocation import inits, pod_level, shaping
 from nri_plugin.allocation.annotations import read_pod_options
+from nri_plugin.allocation.bookings import follow_limit
 from nri_plugin.allocation.books import Books, Overwrite
 from nri_plugin.allocation.eligibility import wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
@@ -110,6 +111,8 @@ def _grant(books: Books, container: Container, hints: DeviceHints, *, returning:
     if made.grant.cpus:
         cause = Cause.RESTARTED if container.successor else Cause.CREATED
         books.report(Kind.ALLOCATED, cause, container.ref, "", made.grant.active, made.why)
+    if shortfall:
+        follow_limit(books, container)
     if shortfall and len(made.grant.cpus) * 1000 != spec.size.millicpus:
         books.set_waiting(container, shortfall)
 

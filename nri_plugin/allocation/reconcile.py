@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from traceback import walk_tb
 
 from nri_plugin.allocation.annotations import read_running_options
+from nri_plugin.allocation.bookings import book_running
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.eligibility import most_cpus, wanted_cpus, why_shared
 from nri_plugin.allocation.events import Cause, Kind
@@ -39,7 +40,7 @@ def reconcile_all(
             if not _is_resizing(books, container):
                 cause = causes[container]
                 reconcile_size(books, container, cause, take_held=container not in can_wait)
-            _book_memory(books, container)
+            book_running(books, container)
 
 
 @contextmanager
@@ -156,22 +157,3 @@ def _without_broken_cores(books: Books, container: Container) -> Grant:
     cores = (machine.cores[machine.cpus[cpu].core] for cpu in grant.cpus)
     broken = CpuSet.union(core for core in cores if len(core) < machine.threads_per_core)
     return grant.with_cpus(grant.cpus - broken)
-
-
-def _book_memory(books: Books, container: Container) -> None:
-    """Enter in the books the memory of a container that started without a booking.
-
-    It is not bound to those nodes, since the kernel would move its pages under it.
-    """
-    claim, spec = container.claim, container.spec
-    assert claim
-    counts = books.rules.policy.static_memory or container.hugepages != {}
-    in_plan = spec.name in container.pod.inits and any(
-        c.planned for c in container.pod.claims.values()
-    )
-    if counts and not (claim.grant.booking or claim.pending or in_plan):
-        with suppress(Refusal):  # It is running, whether or not it fits.
-            start = claim.grant._replace(mems=claim.grant.mems or spec.mems)
-            made = offer(books, container, spec.size, len(start.cpus), start)
-            grant = made.grant._replace(mems=start.mems)
-            accept(books, container, made._replace(grant=grant, why=claim.why))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 
+from nri_plugin.allocation.bookings import follow_limit
 from nri_plugin.allocation.books import Books, Overwrite
 from nri_plugin.allocation.eligibility import wanted_cpus, why_shared
 from nri_plugin.allocation.events import Cause, Kind
@@ -112,6 +113,7 @@ def confirm(books: Books, container: Container, reported: ContainerSpec) -> None
             reconcile_size(books, container, Cause.MISSED)
         if claim and claim.grant.cpus and spec.cpus != claim.grant.active:
             books.outdate_spec(container)
+        follow_limit(books, container)
     catch_up(books)
 
 

@@ -193,8 +193,12 @@ class World:
             spec.size, spec.bare = size(count, memory), bare
             self._update(spec, setting)
         if outcome == "confirmed":
-            self.tell(resize.confirm, container, copy(spec))
+            self.confirm(key)
         return self.cpus(key)
+
+    def confirm(self, key):
+        spec = self.running[_full(key)]
+        self.tell(resize.confirm, self.books.containers.get(spec.id), copy(spec))
 
     def exit(self, key, visibly=True):
         """Its process ends, and nobody says so yet. Returns its id."""

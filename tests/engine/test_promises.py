@@ -136,15 +136,15 @@ class Node(RuleBasedStateMachine):
         self._attempt(lambda: self.world.run(key, count or total, MI if count else POD_MEMORY))
 
     @precondition(lambda self: self.world.pods)
-    @rule(pod=INDEX, name=st.sampled_from(["app", "side"]), count=SIZES)
-    def new_container_or_successor(self, pod, name, count):
+    @rule(pod=INDEX, name=st.sampled_from(["app", "side"]), count=SIZES, memory=MEMORY)
+    def new_container_or_successor(self, pod, name, count, memory):
         world, uid = self.world, pick(self.world.pods, pod)
         if (key := f"{uid}/{name}") in world.running:
             return
         if uid in world.totals:
             self._start_in_pod_level(key, None)  # As `kubectl debug` does.
         else:
-            self._attempt(lambda: world.run(key, count, hints=self.hints[uid]))
+            self._attempt(lambda: world.run(key, count, memory, hints=self.hints[uid]))
 
     @precondition(lambda self: self._ordinary())
     @rule(
@@ -429,6 +429,14 @@ class Node(RuleBasedStateMachine):
             claim = self.world.container(key).claim
             if claim and not (claim.pending or claim.container in self.world.books.outdated):
                 assert spec.mems == claim.grant.mems
+
+    @precondition(up)
+    @invariant()
+    def no_container_has_more_memory_booked_than_it_asked_for(self):
+        for key, spec in self.world.running.items():
+            claim = self.world.container(key).claim
+            if claim and not claim.pending:
+                assert sum(each.memory for each in claim.grant.booking.values()) <= spec.size.memory
 
     @precondition(lambda self: up(self) and not self.world.store.failing)
     @invariant()
