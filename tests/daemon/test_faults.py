@@ -9,7 +9,7 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.simulation.pod import make_pod
 from tests.allocation.world import M16
 from tests.daemon.support import wait_until, with_prelude
-from tests.faults import KINDS, fault_run
+from tests.faults.run import KINDS, fault_run
 
 
 def test_a_short_fault_run():
