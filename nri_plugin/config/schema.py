@@ -29,6 +29,10 @@ class HostIsolation(StrEnum):
     ISOLATED = "isolated"
     NONE = "none"
 
+    @property
+    def makes_partitions(self) -> bool:
+        return self in (HostIsolation.PARTITION, HostIsolation.ISOLATED)
+
 
 @dataclass(frozen=True, slots=True)
 class Config:

@@ -23,7 +23,7 @@ from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
-from nri_plugin.config.schema import Config, HostIsolation
+from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.audit import Audit
 from nri_plugin.enforcement.overlap import Overlap
@@ -79,7 +79,7 @@ class Cpusets(Actuator):
         self._others = others
 
     def configure(self, config: Config, rules: Rules) -> None:
-        self._partitioned = isolation_level(config, rules) is not HostIsolation.NONE
+        self._partitioned = isolation_level(config, rules).makes_partitions
 
     def start_over(self, books: Books) -> None:
         self.stop()

@@ -55,7 +55,7 @@ def wanted_isolation(setting: HostIsolation, policy: Policy) -> HostIsolation:
 def isolation_level(config: Config, rules: Rules) -> HostIsolation:
     """Return the isolation that is in force: the one wanted, if the kernel has partitions."""
     level = wanted_isolation(config.host_isolation, rules.policy)
-    supported = level is HostIsolation.NONE or partitions_supported(config.host_root)
+    supported = not level.makes_partitions or partitions_supported(config.host_root)
     return level if supported else HostIsolation.NONE
 
 
@@ -88,7 +88,7 @@ class Partitions(Actuator):
 
     def follow(self, books: Books, outcome: Outcome) -> None:
         for uid in outcome.records:
-            pod = books.pods.get(uid) if self._level is not HostIsolation.NONE else None
+            pod = books.pods.get(uid) if self._level.makes_partitions else None
             before, wanted = self._wanted.pop(uid, {}), partitions(books, pod) if pod else {}
             if wanted:
                 self._wanted[uid] = wanted

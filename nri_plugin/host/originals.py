@@ -16,6 +16,8 @@ import msgspec
 
 DIRECTORY = "originals"
 
+_MOST_OURS = 256
+
 log = logging.getLogger(__name__)
 
 
@@ -26,6 +28,8 @@ class Change(NamedTuple):
     wanted: str
     adopt: bool = False
     """Whether a present value that someone else has written replaces the saved original."""
+    queued: bool = False
+    """Whether earlier writes may still arrive, so that their values have to stay ours."""
 
 
 class _Entry(NamedTuple):
@@ -67,12 +71,15 @@ class Originals:
     def record(self, changes: Mapping[str, Change]) -> None:
         """Save these writes before they are made. After an OSError, do not make them."""
         entries = dict(self._entries)
-        for name, (present, wanted, adopt) in changes.items():
+        for name, (present, wanted, adopt, queued) in changes.items():
+            earlier = entries[name].ours if queued and name in entries else ()
             if self.is_ours(name, present):
-                entries[name] = _Entry(entries[name].original, (wanted, present))
+                original, ours = entries[name].original, [wanted, present]
             else:
                 is_new = adopt or name not in entries
-                entries[name] = _Entry(present if is_new else entries[name].original, (wanted,))
+                original, ours = present if is_new else entries[name].original, [wanted]
+            ours += [each for each in earlier if each not in ours]
+            entries[name] = _Entry(original, tuple(ours[:_MOST_OURS]))
         if entries != self._entries:
             self._save(entries)
             self._entries = entries

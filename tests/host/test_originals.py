@@ -58,3 +58,12 @@ def test_a_garbled_file_is_reported_and_counts_as_empty(reopened, tmp_path, capl
     (tmp_path / "originals/masks.json").write_text('{"a": 7}')
     assert not reopened()
     assert "masks.json" in caplog.text
+
+
+def test_values_that_are_still_queued_stay_ours_until_a_write_is_known_to_have_arrived(tmp_path):
+    table = Originals(tmp_path, "slices")
+    for wanted in ("0-5", "0-3", "0-1"):
+        table.record({"system.slice": Change("0-7", wanted, queued=True)})
+    assert Originals(tmp_path, "slices").without_us("system.slice", "0-5") == "0-7"
+    table.record({"system.slice": Change("0-1", "0-1")})
+    assert table.without_us("system.slice", "0-5") == "0-5"

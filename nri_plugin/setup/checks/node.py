@@ -65,7 +65,7 @@ def systemd(node: NodeFacts) -> Finding:
 def partitions(node: NodeFacts) -> Finding:
     setting = node.config.host_isolation
     supported = partitions_supported(node.host.root)
-    if wanted_isolation(setting, node.config.policy) is HostIsolation.NONE:
+    if not wanted_isolation(setting, node.config.policy).makes_partitions:
         return ok(f"{'supported' if supported else 'not supported'}, and not asked for")
     if supported:
         return ok("supported, so host daemons stay off exclusive CPUs")
