@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nri_plugin.allocation.cgroup_paths import USUAL_ROOTS, root_of
+from nri_plugin.allocation.choice import Choice
 from nri_plugin.allocation.events import ContainerRef, Event, Kind
 from nri_plugin.allocation.probe import Probe
 from nri_plugin.allocation.rules import Rules
@@ -65,6 +66,8 @@ class Books:
         """What a cpuset above that cgroup confines all pods to, if there is one."""
         self.expected: dict[str, Pod] = {}
         """Pods that ran before a reboot and have no container yet. They have only holds."""
+        self.choices: Mapping[str, Choice] = {}
+        """The scheduler's, by uid, for the pods that are bound to the node and still pending."""
 
         # Kept by `assign` alone, so that no request walks the containers.
         self.taken = EMPTY
@@ -314,7 +317,7 @@ class Books:
     def emptied(self) -> Books:
         """Return books without pods, for a Synchronize to fill."""
         books = Books(self.rules, self.probe, self.placer)
-        books.ended = self.ended
+        books.ended, books.choices = self.ended, self.choices
         return books
 
 

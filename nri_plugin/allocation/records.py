@@ -38,7 +38,7 @@ class GrantRecord(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, grant: Grant) -> GrantRecord:
-        return cls(grant.order, grant.idle, grant.mems, _stored(grant.booking))
+        return cls(grant.order, grant.idle, grant.mems, stored_booking(grant.booking))
 
     def restore(self) -> Grant:
         cpus = CpuSet.union(self.order)
@@ -173,7 +173,7 @@ class PodRecord(Struct, omit_defaults=True):
         claims = {name: ClaimRecord.of(claim) for name, claim in pod.claims.items()}
         spec = pod.spec
         record = cls(spec.namespace, spec.name, spec.sandbox, spec.cgroup, claims)
-        record.within, record.hugepages = pod.within, _stored(pod.hugepages)
+        record.within, record.hugepages = pod.within, stored_booking(pod.hugepages)
         record.millicpus, record.inits, record.expected = pod.millicpus, dict(pod.inits), expected
         record.holds_until, record.firm = pod.holds_until, pod.firm
         if spec.total.quota:
@@ -181,7 +181,7 @@ class PodRecord(Struct, omit_defaults=True):
         return record
 
 
-def _stored(booking: Booking) -> StoredBooking | None:
+def stored_booking(booking: Booking) -> StoredBooking | None:
     if not booking:
         return None
     return {node: (has.memory, dict(has.scalars)) for node, has in booking.items()}

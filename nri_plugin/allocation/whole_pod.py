@@ -10,6 +10,7 @@ from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.books import Books, adjusted
 from nri_plugin.allocation.last_boot import welcome_back
 from nri_plugin.allocation.offers import note_refusal
+from nri_plugin.allocation.promises import Way, open_promises, preferred_ways
 from nri_plugin.allocation.room import held_for_others
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
@@ -41,6 +42,11 @@ class PodPlan(NamedTuple):
     def refused(self) -> Planned | None:
         return next((each for each in self.containers if each.refusal), None)
 
+    @property
+    def lasting(self) -> list[Grant]:
+        """The grants of all but its init containers."""
+        return [each.grant for each in self.containers if each.shape.role is not Role.INIT]
+
 
 def plan_pod(
     books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints]
@@ -49,23 +55,33 @@ def plan_pod(
 
     An init container ends before the next starts, and only a refused app container blocks nothing.
     """
-    plan = _try_out(books, spec, shape, hints, books.grantable)
+    for ways in preferred_ways(books, spec.uid, hints):
+        plans = ((way, _plan(way, spec, shape, hints)) for way in ways)
+        if ranked := [(way.looseness(it.lasting), it) for way, it in plans if not it.refused]:
+            return min(ranked, key=lambda pair: pair[0])[1]
+    return _plan(Way(books), spec, shape, hints)
+
+
+def _plan(way: Way, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints]) -> PodPlan:
+    books = way.books
+    plan = _try_out(way, spec, shape, hints, books.grantable)
     if not plan.refused and (peak := _cpus_at_peak(plan)) != _cpus(plan.containers):
         # What is held beyond the peak is lost to other pods for as long as an init container runs.
-        compact = _try_out(books, spec, shape, hints, peak)
+        compact = _try_out(way, spec, shape, hints, peak)
         if not compact.refused and _as_tight(books.rules.machine, compact, plan):
             plan = compact
     after = plan.after
     pool = after.shareable - after.taken - held_for_others(after, (), firm=True)
     if pool and pool <= _cpus(plan.containers) and not plan.refused:
         # Each step leaves a shared CPU, but the holds for all steps together would leave none.
-        return _try_out(books, spec, shape, hints, books.grantable - CpuSet.of([max(pool)]))
+        return _try_out(way, spec, shape, hints, books.grantable - CpuSet.of([max(pool)]))
     return plan
 
 
 def _try_out(
-    books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints], among: CpuSet
+    way: Way, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints], among: CpuSet
 ) -> PodPlan:
+    books = way.books
     # Without a cgroup, nothing is asked of the host about the pod.
     spec, trial = replace(spec, cgroup=""), books.trial(books.pods.get(spec.uid))
     trial.grantable = among
@@ -77,7 +93,8 @@ def _try_out(
             continue
         wanted = ContainerSpec(f"{spec.uid}/{each.name}", each.name, each.size)
         try:
-            lifecycle.create(trial, spec, wanted, hints.get(each.name, NO_HINTS), shape)
+            with way.limiting(trial, each.name):
+                lifecycle.create(trial, spec, wanted, hints.get(each.name, NO_HINTS), shape)
         except Refusal as refusal:
             planned.append(Planned(each, refusal=refusal.with_traceback(None)))
             blocked = each.role is not Role.APP
@@ -111,8 +128,10 @@ def _as_tight(machine: Machine, plan: PodPlan, other: PodPlan) -> bool:
 
 
 def needs_plan(books: Books, spec: PodSpec, shape: PodShape | None) -> bool:
-    """Whether the next container is the first of a pod that has several to find room for."""
-    if shape is None or len(shape.containers) < 2 or spec.qos is not Qos.GUARANTEED:
+    """Whether the next container is the first of a pod that has several, or promises to mind."""
+    if shape is None or spec.qos is not Qos.GUARANTEED:
+        return False
+    if len(shape.containers) < 2 and not (books.choices and open_promises(books)):
         return False
     pod = books.pods.get(spec.uid)
     return pod is None or all(claim.from_last_boot for claim in pod.claims.values())

@@ -20,7 +20,7 @@ class Span(NamedTuple):
     """The fewest groups that hold as many CPUs, on an empty machine."""
 
 
-@lru_cache(1)
+@lru_cache(64)  # The scheduler knows many kinds of machine.
 def _levels(machine: Machine) -> dict[str, Level]:
     groups = (machine.cores, machine.l3s, machine.cpus_by_node, machine.sockets)
     return dict(zip(BOUNDARIES, map(Level, groups), strict=True))
