@@ -16,14 +16,17 @@ from pathlib import Path
 
 import httpx2
 import pytest
+import yaml
 from lightkube import Client, KubeConfig
 
 from nri_plugin.allocation.shape import Role
+from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.simulation.pod import Pod
 from nri_plugin.simulation.waiting import wait_until
 
 VERSION = "1.34.3"
 PREFIX = Path.home() / f".cache/nri-cpuset-kubernetes-{VERSION}"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 HOW_TO_INSTALL = "needs etcd and kube-apiserver: .venv/bin/python -m tests.kube.cluster"
 
 
@@ -158,6 +161,16 @@ class Cluster:
 
     def service_account_kubeconfig(self, rules):
         return self.kubeconfig({"token": self.service_account_token(rules)})
+
+    def allow_topology(self):
+        """Install NodeResourceTopology, and let nodes write theirs, as for a package install."""
+        if self.http.get(TOPOLOGIES).is_success:
+            return
+        for name in ("helm/nri-cpuset/files/topology-crd.yaml", "topology-rights.yaml"):
+            for body in yaml.safe_load_all((DEPLOY / name).read_text()):
+                plural = f"{body['kind'].lower()}s".replace("policys", "policies")
+                self.call("POST", f"/apis/{body['apiVersion']}/{plural}", body)
+        wait_until(lambda: self.http.get(TOPOLOGIES).is_success, 60)
 
     def settings(self):
         """Return the config keys with which a daemon logs in as the node."""
