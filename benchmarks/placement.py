@@ -21,6 +21,8 @@ TARGETS = {
     "epyc-genoa-nps4-384": 2.0,
 }
 """The most placements, in percent, that may be wider than their size needs in STANDARD."""
+MOVING_TARGET = 10.0
+"""The most growths, in percent, that may leave their L3 in STANDARD when they may move."""
 
 ARRIVALS = 2000
 SEEDS = range(5)
@@ -40,6 +42,7 @@ class Workload:
     """The share of pods that change size. One of them does after every second arrival."""
     headroom: bool = True
     """Whether placement is told which pods have been resized."""
+    retain: bool = True
 
 
 @dataclass
@@ -117,9 +120,11 @@ class Churn:
         self.pods.remove(pod)  # It must not be the one that leaves to make the room.
         room = self._room_for(count - len(owned))
         self.pods.append(pod)
-        cpus = self.placer.resize(Request(count), room, self.policy, Owned(pod.grants)).cpus
+        before = Owned(pod.grants, movable=not self.workload.retain and count != len(owned))
+        cpus = self.placer.resize(Request(count), room, self.policy, before).cpus
         if count > len(owned):
             self.counts["grown"] += 1
+            self.counts["moved"] += not owned <= cpus
             for name, level in (("L3", self.tables.l3s), ("node", self.tables.nodes)):
                 allowed = max(len(level.touching(owned.mask)), level.needed(count))
                 if len(level.touching(cpus.mask)) > allowed:
@@ -178,7 +183,20 @@ def resizes() -> None:
             _row(workload.name, name, *cells, *wide, on["refused"])
 
 
+def moves() -> None:
+    print('The same with retain: "false", and the growths that give up some CPU (%)')
+    _row("workload", "machine", "target", "left L3", "left node", "moved", "wide", "refused")
+    for steady in WORKLOADS[:2]:
+        for name in TARGETS:
+            counts = measure(name, ALIGNED, replace(steady, elastic=ELASTIC, retain=False))
+            cells = [percent(counts, part, "grown") for part in ("left L3", "left node", "moved")]
+            goal = MOVING_TARGET if steady is STANDARD else "-"
+            _row(steady.name, name, goal, *cells, percent(counts, "wide"), counts["refused"])
+
+
 def main() -> None:
     arrivals()
     print()
     resizes()
+    print()
+    moves()

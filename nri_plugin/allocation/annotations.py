@@ -57,6 +57,7 @@ class PodOptions:
     near: tuple[str, ...] = ()
     notice_s: float | None = None
     """None without the annotation. With it, even at 0, the container gets its directory."""
+    retain: bool = True
     quiet: bool = False
     own_interrupts: bool = False
     load_balancing: bool = True
@@ -354,6 +355,7 @@ _READERS: dict[str, Callable[[PodOptions, str], PodOptions]] = {
     "cpu-options": _cpu_options,
     "near": _near,
     "scale-down-delay": _scale_down_delay,
+    "retain": lambda options, value: replace(options, retain=parse_boolean(value)),
     "quiet": lambda options, value: replace(options, quiet=parse_boolean(value)),
     "own-interrupts": lambda options, value: replace(options, own_interrupts=parse_boolean(value)),
     "load-balancing": lambda options, value: replace(options, load_balancing=parse_boolean(value)),

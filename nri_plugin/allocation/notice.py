@@ -1,4 +1,4 @@
-"""Notice of a shrink: announce the coming CPUs, and refuse until the delay has passed."""
+"""Notice that CPUs will be taken: announce the coming ones, and refuse until the delay is over."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
-from nri_plugin.allocation.state import Container, Notice, Sizing
+from nri_plugin.allocation.room import held_for_others
+from nri_plugin.allocation.state import Claim, Container, Notice, Sizing
 from nri_plugin.allocation.workload import Size
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.topology.cpuset import CpuSet
@@ -22,13 +23,16 @@ def keep_after_notice(
 ) -> CpuSet:
     """Return the CPUs that a change to `count` has to keep. Raises a Refusal during its notice."""
     claim, delay = container.claim, container.pod_options.notice_s
-    if not (delay and claim and count < len(claim.grant.cpus)):
+    may_move = not container.pod_options.retain
+    if not (delay and claim and (count < len(claim.grant.cpus) or may_move)):
         return keep
     if claim.sizing is not Sizing.OWN:
         return keep  # They were given on a wrong guess, and would take the pod over its total.
     now, notice, active = books.probe.now(), claim.notice, claim.grant.active
     shown = books.probe.wall_time() + delay
     standing = notice and len(notice.coming.cpus) == count and keep <= notice.coming.cpus
+    # Nothing holds the CPUs that it is to move to, so another container may have got them.
+    standing = standing and notice and notice.coming.cpus <= claim.grant.cpus | _free(books, claim)
     if notice and standing and not notice.withdrawn:
         notice = notice._replace(asked=now, deadline=min(notice.deadline, now + delay))
         if books.probe.announced_cpus(container) not in (None, notice.coming.active):
@@ -36,6 +40,9 @@ def keep_after_notice(
             notice = notice._replace(deadline=now + delay, shown_deadline=shown)
     else:
         coming = offer(books, container, size, count, claim.grant, keep=keep).grant
+        if claim.grant.cpus <= coming.cpus:
+            withdraw_notice(books, container)
+            return keep
         # A kubelet that asks less often than we wait would otherwise never get its shrink.
         gap = now - notice.asked if notice and standing else 0
         patience = min(max(SILENCE_S, 2 * gap), _LONGEST_SILENCE_S)
@@ -46,13 +53,18 @@ def keep_after_notice(
     books.touch(container.pod)
     if now < notice.deadline:
         until = datetime.fromtimestamp(notice.shown_deadline, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        change = "shrink" if notice.coming.cpus <= claim.grant.cpus else "move"
         raise Refusal(
             Reason.NOTICE,
-            f"the shrink from {active} to {notice.coming.active or 'the shared pool'} "
+            f"the {change} from {active} to {notice.coming.active or 'the shared pool'} "
             f"is put off until {until}, to give the container {delay:g}s of notice",
             "kubelet will try again",
         )
     return notice.coming.cpus
+
+
+def _free(books: Books, claim: Claim) -> CpuSet:
+    return books.free - held_for_others(books, [claim], firm=True)
 
 
 def withdraw_notice(books: Books, container: Container) -> None:

@@ -36,11 +36,13 @@ def offer(
     among: CpuSet | None = None,
     take_held: bool = True,
     has_memory: bool = False,
+    move: bool = False,
 ) -> Offer:
     """Find `count` CPUs, growing or shrinking from `start`, or raise a Refusal.
 
     The holds in `borrowing` count as free. A container that `has_memory` is not refused for lack
-    of it; nor is one that runs and asks for no more. The books do not change until `accept`.
+    of it; nor is one that runs and asks for no more. `move` lets it leave its CPUs, whatever its
+    annotations say. The books do not change until `accept`.
     """
     running = container.spec.id in books.containers
     bound = container.policy.static_memory and (
@@ -49,7 +51,8 @@ def offer(
     if not (count or bound):
         return Offer(Grant(mems=start.mems) if running and start.mems else NO_GRANT)
     own = [container.claim, *borrowing] if container.claim else borrowing
-    owned = Owned(start.order, keep) if start.cpus and count else None
+    movable = move or not (container.pod_options.retain or count == len(start.cpus))
+    owned = Owned(start.order, keep, movable=movable) if start.cpus and count else None
     question = Question(books, container, size, count, start, own, owned, take_held, among)
     has_memory = has_memory or (running and size.memory <= container.spec.size.memory)
     try:

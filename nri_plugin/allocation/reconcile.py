@@ -128,7 +128,7 @@ def _change_to(
     start = _without_broken_cores(books, container)
     if not (start.cpus or container.spec.mems):
         start = NO_GRANT  # Its memory is only booked, so it can come to wherever the CPUs are.
-    keep &= start.cpus
+    keep -= before.cpus - start.cpus
     try:
         made = offer(books, container, size, count, start, keep=keep, take_held=take_held)
     except Refusal:

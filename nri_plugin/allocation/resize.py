@@ -80,7 +80,8 @@ def _offer(books: Books, container: Container, claim: Claim, size: Size) -> Offe
     owned, before = len(claim.grant.cpus), container.spec.size
     same = (size.millicpus, size.bursts) == (before.millicpus, before.bursts)
     count = owned if same else wanted_cpus(container, size)
-    if size.whole_cpus >= owned and not size.bursts:
+    may_move = count > owned and not container.pod_options.retain
+    if size.whole_cpus >= owned and not (size.bursts or may_move):
         withdraw_notice(books, container)
     if count < len(claim.keep):
         # Here, to spare each of kubelet's retries a scan of the container's threads.

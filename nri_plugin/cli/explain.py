@@ -69,6 +69,9 @@ def _sections(report: Answer) -> Iterator[tuple[str, list[str]]]:
     yield "At first", report.get("first_why", [])
     if refusal := report.get("refusal"):
         yield from _refusal(refusal, report["time"])
+    if cpus := report.get("tighter_fit"):
+        how = 'In a pod made with nri-cpuset/retain: "false", a resize to this size could move it'
+        yield "Tighter", [f"{how} to CPUs {cpus}."]
 
 
 def _holding(report: Answer) -> Iterator[tuple[str, list[str]]]:

@@ -21,6 +21,7 @@ from nri_plugin.monitoring.limits import shortened_why
 from nri_plugin.pacing import paced
 from nri_plugin.placement.alignment import alignment
 from nri_plugin.placement.request import Reason, Refusal
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _HISTORY_SHOWN = 30
 _OF_SIZE = (Reason.NOT_ENOUGH_CPUS, Reason.TOPOLOGY, Reason.SMT)
@@ -45,6 +46,8 @@ async def explain(engine: Engine, locator: Locator, history: History, subject: s
         raise not_found
     if report["state"] == "exclusive":
         report["first_why"] = () if first_why == shortened_why(report["why"]) else first_why
+    if container and (tighter := _tighter_fit(books, container, refusal)):
+        report["tighter_fit"] = str(tighter)
     if refusal:
         report["refusal"] = refusal_row(snapshot, refusal)
         report["refusal"]["largest_free_block"] = snapshot.largest_free_blocks
@@ -68,6 +71,24 @@ def _grounds(books: Books, container: Container) -> Report:
         "grant_order": [str(portion) for portion in grant.order],
         "alignment": {boundary: span._asdict() for boundary, span in spans.items()},
     }
+
+
+def _tighter_fit(books: Books, container: Container, refusal: StandingRefusal | None) -> CpuSet:
+    """Return where `retain: "false"` would put the container, at the size that it last asked for.
+
+    That is nowhere, unless it would be tighter than it is or a refused resize would pass.
+    """
+    claim, size = container.claim, refusal.size if refusal else container.spec.size
+    if not (claim and claim.grant.cpus and container.pod_options.retain) or claim.pending:
+        return EMPTY
+    if refusal and refusal.obstacle.reason is not Reason.TOPOLOGY:
+        return EMPTY
+    count = size.whole_cpus if refusal else len(claim.grant.cpus)
+    with suppress(Refusal):
+        made = offer(books, container, size, count, claim.grant, keep=claim.keep, move=True)
+        if claim.grant.cpus - made.grant.cpus:
+            return made.grant.active
+    return EMPTY
 
 
 async def _first_reasons(history: History, subject: str) -> tuple[str, ...]:

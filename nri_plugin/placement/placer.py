@@ -1,8 +1,8 @@
 """The entry to placement.
 
-`create` and `resize` decide, on an `attempt` that holds what they share. Sets of nodes come from
-`hints`, `memory` and `merge`. Within them, CPUs come from `narrow` and `fit` or, under `placement:
-kubelet`, from `packer` and `distribute`. `refusals` words each refusal.
+`create`, `resize` and `move` decide, on an `attempt` that holds what they share. Sets of nodes come
+from `hints`, `memory` and `merge`. Within them, CPUs come from `narrow` and `fit` or, under
+`placement: kubelet`, from `packer` and `distribute`. `refusals` words each refusal.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import TypeVar
 from nri_plugin.placement import refusals
 from nri_plugin.placement.attempt import Attempt
 from nri_plugin.placement.create import create
+from nri_plugin.placement.move import move
 from nri_plugin.placement.packer import pack
 from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
 from nri_plugin.placement.request import Owned, Placement, Refusal, Request, Room
@@ -38,7 +39,8 @@ class Placer:
 
     def resize(self, request: Request, room: Room, policy: Policy, before: Owned) -> Placement:
         """Grow or shrink what a container had `before` to `request.cpus`. Raises Refusal."""
-        return self._decide(partial(self._resize, before), request, room, policy)
+        step = partial(move, self._resize) if before.movable else self._resize
+        return self._decide(partial(step, before), request, room, policy)
 
     def pod_nodes(self, request: Request, room: Room, policy: Policy) -> NodeSet:
         """Choose the nodes for a pod's total, or none if any will do. Raises Refusal."""

@@ -77,6 +77,8 @@ class Owned:
     keep: CpuSet = EMPTY
     pinned: tuple[CpuSet, ...] = ()
     """The distinct affinity masks of its threads."""
+    movable: bool = False
+    """Whether it may leave its CPUs for a tighter fit. `keep` may then be the fit announced."""
 
 
 @dataclass(slots=True)

@@ -3,7 +3,8 @@ import pytest
 from nri_plugin.allocation.events import Kind
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import CpuSet
-from tests.allocation.world import MI, World
+from tests.allocation.world import MI, World, rules
+from tests.placement.support import TWO_L3S
 
 
 @pytest.fixture
@@ -119,3 +120,36 @@ def test_cpus_given_on_a_wrong_guess_go_back_without_notice():
     assert len(world.run("mesh/sidecar", 6, 2 * MI)) == 6
     world.run("mesh/app", 1)
     assert len(world.books.taken) == 1
+
+
+@pytest.fixture
+def about_to_move():
+    world = World(rules(TWO_L3S))
+    world.pod("db", 2, scale_down_delay="5s", retain="false")
+    before = world.run("db", 2)
+    world.run("neighbour", 5)
+    with pytest.raises(Refusal, match=f"the move from {before} to 4-5,12-13 is put off"):
+        world.resize("db", 4)
+    world.wait(3)
+    with pytest.raises(Refusal, match="put off"):
+        world.resize("db", 4)
+    world.wait(3)
+    assert world.cpus("db") == before
+    return world
+
+
+def test_a_growth_that_gives_cpus_up_has_its_notice_too(about_to_move):
+    assert about_to_move.resize("db", 4) == CpuSet.parse("4-5,12-13")
+
+
+def test_a_move_whose_cpus_have_gone_to_another_is_announced_anew(about_to_move):
+    assert about_to_move.run("newcomer", 2) == CpuSet.parse("4,12")
+    with pytest.raises(Refusal, match="to 5-6,13-14 is put off"):
+        about_to_move.resize("db", 4)
+
+
+def test_a_growth_that_need_not_move_any_more_waits_no_longer(about_to_move):
+    before = about_to_move.cpus("db")
+    about_to_move.run("newcomer", 2)
+    about_to_move.delete("neighbour")
+    assert before <= about_to_move.resize("db", 4)

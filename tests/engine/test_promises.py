@@ -52,6 +52,8 @@ ANNOTATIONS = st.sampled_from(
         {"cpu_options": "idle-siblings"},
         {"cpu_options": "distribute-cpus-across-numa"},
         {"near": "eth1"},
+        {"retain": "false"},
+        {"retain": "false", "scale_down_delay": "5s"},
     ]
 )
 DEVICES = st.sampled_from([None, None, None, "0", "1"])
@@ -168,6 +170,9 @@ class Node(RuleBasedStateMachine):
         for key in keys:
             self._resize(key, world.totals[uid] // 1000, POD_MEMORY, "confirmed", bare=True)
 
+    def _may_move(self, key):
+        return "nri-cpuset/retain" in self.world.pods[key.partition("/")[0]].annotations
+
     def _ordinary(self):
         return [key for key in self.world.running if key.partition("/")[0] not in self.world.totals]
 
@@ -179,7 +184,7 @@ class Node(RuleBasedStateMachine):
             self.settled.pop(world.running[key].id, None)
             if before and not world.down and count == int(count):
                 after = world.container(key).claim.target.cpus
-                assert before <= after or after <= before
+                assert before <= after or after <= before or self._may_move(key)
                 assert world.container(key).claim.keep <= after
 
     @precondition(lambda self: self.world.running and up(self))

@@ -69,17 +69,14 @@ class Promises:
             if "notice" not in entry:
                 # A growth withdraws the notice of a shrink, even if the runtime then fails it.
                 growing = "resizing_to" in entry and annotation(pod, "scale-down-delay")
-                most = (
-                    pod.manifest.enforced(pod.manifest.container(name))[1]
-                    if growing
-                    else size.limits
-                )
-                assert 1000 * len(cpus) <= max(size.limits.millicpus, most.millicpus), (entry, size)
+                most = max(size.limits.millicpus, self._total(pod) if growing else 0)
+                assert 1000 * len(cpus) <= most, (entry, size)
             if not entry.keys() & {"notice", "resizing_to"}:
                 by_pod[pod] += 1000 * len(cpus)
             if 1000 * len(cpus) == size.limits.millicpus:
                 before = self.placed.get(container.id, cpus)
-                assert before <= cpus or cpus <= before, (entry, before)
+                may_move = annotation(pod, "retain") and len(cpus) != len(before)
+                assert before <= cpus or cpus <= before or may_move, (entry, before)
                 self.placed[container.id] = cpus
                 assert not settled or is_pod_level(pod) or pod.quota(name) is None, entry
             else:

@@ -32,6 +32,7 @@ ANNOTATIONS = {
     "exclusive": ["false", "required"],
     "topology-policy": [each.value for each in TopologyPolicy],
     "cpu-options": [each.value for each in CpuOption if each is not CpuOption.STRICT_RESERVATION],
+    "retain": ["false"],
     "near": ["eth0", "eth1"],
     "scale-down-delay": ["20ms", "60s"],
 }

@@ -144,8 +144,19 @@ def place(machine, count, rules=None, request=None, **state):
     return placer(machine).place(wanted, room(machine, **state), rules or policy())
 
 
-def resize(machine, grants, count, rules=None, request=None, keep="", pinned=(), taken="", **state):
-    before = Owned(tuple(map(cpus, grants)), cpus(keep), tuple(map(cpus, pinned)))
+def resize(
+    machine,
+    grants,
+    count,
+    rules=None,
+    request=None,
+    keep="",
+    pinned=(),
+    taken="",
+    movable=False,
+    **state,
+):
+    before = Owned(tuple(map(cpus, grants)), cpus(keep), tuple(map(cpus, pinned)), movable)
     left = room(machine, CpuSet.union(before.grants) | cpus(taken), **state)
     wanted = Request(count, **(request or {}))
     return placer(machine).resize(wanted, left, rules or policy(), before)

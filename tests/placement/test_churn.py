@@ -28,3 +28,9 @@ def test_room_left_for_resized_containers_keeps_more_growth_in_its_l3(machine):
         for headroom in (True, False)
     )
     assert on["left L3"] < off["left L3"]
+
+
+@pytest.mark.parametrize("machine", placement.TARGETS)
+def test_growth_that_may_move_seldom_leaves_its_l3(machine):
+    counts = measure(machine, ALIGNED, replace(STANDARD, elastic=placement.ELASTIC, retain=False))
+    assert percent(counts, "left L3", "grown") <= placement.MOVING_TARGET
