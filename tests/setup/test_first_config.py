@@ -97,6 +97,14 @@ def test_kubelets_kubeconfig_is_used_unless_it_runs_a_program(tree, user, used):
     assert tree.files()[UNIT] == template()
 
 
+@pytest.mark.parametrize(("user", "usable"), [("{token: t}", True), ("{exec: {a: b}}", False)])
+def test_doctor_says_what_a_config_without_the_key_costs_and_what_to_add(tree, user, usable):
+    with_kubeconfig(tree, "/etc/kubelet.conf", user)
+    output = tree.run("doctor").output
+    assert "gate nri-cpuset/Exclusive never becomes ready" in " ".join(output.split())
+    assert ("kubeconfig: /etc/kubelet.conf\n" in output) == usable
+
+
 def test_the_sandbox_is_opened_to_credentials_that_it_would_hide(tree):
     with_kubeconfig(tree, "/etc/kubelet.conf", "{tokenFile: /root/token}")
     assert "Warning: /root/token" in tree.run("install").output

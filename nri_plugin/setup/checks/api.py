@@ -7,8 +7,10 @@ from pathlib import Path
 from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.userfile import is_absent
 from nri_plugin.errors import UserError
-from nri_plugin.setup.checks.finding import Finding, ok, warn
+from nri_plugin.kube.known_pod import CONDITION
+from nri_plugin.setup.checks.finding import Finding, Verdict, ok, warn
 from nri_plugin.setup.facts import NodeFacts
+from nri_plugin.setup.first_config import kubelets_credentials
 from nri_plugin.wording import counted, printable
 
 _MANUAL = "docs/kubernetes-api.md has the credentials and the rights that it needs."
@@ -18,7 +20,7 @@ def access(node: NodeFacts) -> Finding:
     """Judge the credentials, and what the daemon says of them. Pinning works without the API."""
     kubeconfig = node.config.kubeconfig
     if not kubeconfig:
-        return ok("not used, since the config has no kubeconfig")
+        return _unused(node)
     health = node.status.get("api")
     if health and health["troubles"]:
         troubles = "; ".join(f"{doing}: {why}" for doing, why in health["troubles"].items())
@@ -35,6 +37,21 @@ def access(node: NodeFacts) -> Finding:
             "If that goes on, check the API server's load, and nodeName.",
         )
     return ok(f"used with {kubeconfig}, and nothing is failing")
+
+
+def _unused(node: NodeFacts) -> Finding:
+    """Say what a config without the key goes without. That may be meant, so it is no warning."""
+    detail = (
+        "not used, since the config has no kubeconfig. So pods are not planned whole, kubectl "
+        f"shows no CPUs, and a pod with the readiness gate {CONDITION} never becomes ready."
+    )
+    fix = f"To use it, set kubeconfig. {_MANUAL}"
+    if theirs := kubelets_credentials(node.host, node.kubelet):
+        fix = (
+            f"To use it, add this to {node.config_path}, and run `nri-cpuset install` again:\n"
+            f"    kubeconfig: {printable(theirs['kubeconfig'])}"
+        )
+    return Finding(Verdict.OK, detail, fix)
 
 
 def _judge_file(node: NodeFacts, kubeconfig: Path) -> Finding | None:
