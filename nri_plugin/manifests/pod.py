@@ -17,7 +17,7 @@ class ContainerManifest:
     limits: Resources = NOTHING
     role: Role = Role.APP
     restarts_to_resize: bool = False
-    """Its `resizePolicy` for CPUs is `RestartContainer`."""
+    """Its `resizePolicy` for CPUs or for memory is `RestartContainer`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -115,11 +115,8 @@ def _container(field: Field, role: Role, unnamed: str = "") -> ContainerManifest
         if _NATIVE not in name and limits.get(name) != amount:
             raise field["resources"].error(f"needs a limit for {name} that equals its request")
     name = unnamed if unnamed and not field["name"] else read_name(field["name"])
-    restarts = any(
-        (each["resourceName"].text.casefold(), each["restartPolicy"].text.casefold())
-        == (CPU, "restartcontainer")
-        for each in field["resizePolicy"].elements()
-    )
+    policies = field["resizePolicy"].elements()
+    restarts = any(each["restartPolicy"].text.casefold() == "restartcontainer" for each in policies)
     return ContainerManifest(name, resources_of(requests), resources_of(limits), role, restarts)
 
 
