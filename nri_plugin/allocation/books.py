@@ -310,8 +310,11 @@ class Books:
         for uid, pod in self.expected.items():
             trial.expected[uid] = awaited = copies.get(pod) or Pod(pod.spec)
             awaited.claims = {n: copy(claim) for n, claim in pod.claims.items()} | awaited.claims
-        if own in copies:
-            trial.pods[own.spec.uid] = copies[own]
+        if own and own.claims:
+            mine = trial.pods[own.spec.uid] = copies.get(own) or Pod(own.spec)
+            holds = {name: copy(each) for name, each in own.claims.items() if not each.container}
+            mine.claims = holds | mine.claims
+            mine.within, mine.hugepages = own.within, own.hugepages
         return trial
 
     def emptied(self) -> Books:

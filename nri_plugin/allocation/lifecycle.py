@@ -92,7 +92,7 @@ def _grant(books: Books, container: Container, hints: DeviceHints, *, returning:
     if not hold and (rest := _rest_without_plan(pod, spec)):
         first_run, stopped = True, [rest]
     claim = container.claim = hold or Claim(spec.name)
-    container.successor = not (hold is None or hold.from_last_boot or hold.planned)
+    container.successor = not (hold is None or hold.from_last_boot or hold.unused)
     if claim.planned and (rest := _rest_for_inits(pod, spec)):
         books.drop(pod, rest)
     _judge_size(books, container, claim, returning=returning)

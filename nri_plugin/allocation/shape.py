@@ -24,14 +24,17 @@ class ContainerShape(NamedTuple):
     """It has no CPU request or limit of its own, so its size is its pod's."""
     hugepages: Mapping[str, int]
     restarts_to_resize: bool
-    """A change of its CPUs restarts it."""
+    """A resize of its CPUs or its memory restarts it."""
 
 
 class PodShape(NamedTuple):
     containers: tuple[ContainerShape, ...]
     """In the order in which they start. Debug containers are not among them."""
     millicpus: int
-    """The most that the pod requests at any one time."""
+    memory: int
+    """With `millicpus`, the most that the pod requests at any one time."""
+    granted: bool = False
+    """The spec has changed since the pod was made, and kubelet says that it has room for that."""
 
     def container(self, name: str) -> ContainerShape | None:
         return next((each for each in self.containers if each.name == name), None)

@@ -16,14 +16,17 @@ def is_ahead_of_kubelet(books: Books, spec: PodSpec, name: str, shape: PodShape)
     """Whether a container that is new to its pod comes with a resize that kubelet has not granted.
 
     A spec has the size that is wished for. kubelet starts the pod at the one that it has room for.
+    Its status does not show that size for a container that has not run, but the sandbox has the
+    pod's first totals.
     """
-    if not 0 < spec.total.millicpus < min(shape.millicpus, MOST_BY_SHARES):
+    more_cpus = 0 < spec.total.millicpus < min(shape.millicpus, MOST_BY_SHARES)
+    more_memory = books.rules.policy.static_memory and 0 < spec.total.memory < shape.memory
+    if shape.granted or not (more_cpus or more_memory):
         return False
     pod = books.pods.get(spec.uid)
     if pod and (claim := pod.claims.get(name)) and not claim.from_last_boot:
         return False
-    possible = books.probe.pod_total(spec)
-    return not possible or possible[-1] < shape.millicpus
+    return more_memory or max(books.probe.pod_total(spec), default=0) < shape.millicpus
 
 
 def take_shape(books: Books, pod: Pod, shape: PodShape) -> None:

@@ -126,9 +126,14 @@ class Claim:
     """What this hold was before an init container of its own pod borrowed from it."""
     from_last_boot: bool = False
     planned: bool = False
-    """A hold for a container that has not run yet. No other pod may take it."""
+    """A hold for a container of a pod that is starting. No other pod may take it."""
     hugepages: Mapping[str, int] | None = None
     """Its own share of the pod's huge pages, which only the pod's shape tells."""
+
+    @property
+    def unused(self) -> bool:
+        """Whether it is planned for a container that has never run."""
+        return self.planned and not self.millicpus
 
     @property
     def target(self) -> Grant:

@@ -20,7 +20,7 @@ def offer_to_successor(books: Books, container: Container, hold: Claim, count: i
     size = container.spec.size
     shape = container.pod.shape and container.pod.shape.container(hold.name)
     resized = hold.millicpus not in (0, size.millicpus)
-    if hold.planned:
+    if hold.unused:
         return _offer_as_planned(books, container, hold, count)
     if shape and shape.restarts_to_resize and resized and not hold.keep:
         # Its threads are new, so nothing is gained by keeping its old CPUs.
@@ -76,7 +76,7 @@ def offer_despite_refusal(books: Books, container: Container, hold: Claim) -> Of
     size, had = container.spec.size, len(hold.grant.cpus)
     required = container.pod_options.exclusive is Exclusive.REQUIRED
     ran_shared_so = hold.millicpus == size.millicpus
-    if hold.from_last_boot or hold.planned or not _is_whole(books, hold):
+    if hold.from_last_boot or hold.unused or not _is_whole(books, hold):
         return None
     if required and not (had or ran_shared_so):
         return None

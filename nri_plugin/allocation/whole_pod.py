@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from nri_plugin.allocation import lifecycle
 from nri_plugin.allocation.books import Books, adjusted
+from nri_plugin.allocation.inits import stopped_claims
 from nri_plugin.allocation.last_boot import welcome_back
 from nri_plugin.allocation.offers import note_refusal
 from nri_plugin.allocation.promises import Way, open_promises, preferred_ways
@@ -49,37 +52,54 @@ class PodPlan(NamedTuple):
 
 
 def plan_pod(
-    books: Books, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints]
+    books: Books,
+    spec: PodSpec,
+    shape: PodShape,
+    hints: Mapping[str, DeviceHints],
+    *,
+    begun: Collection[str] = (),
 ) -> PodPlan:
     """Start the pod as kubelet would, on a copy of the room. The books do not change.
 
     An init container ends before the next starts, and only a refused app container blocks nothing.
+    Those that have `begun` are left out: they run already, or have finished.
     """
     for ways in preferred_ways(books, spec.uid, hints):
-        plans = ((way, _plan(way, spec, shape, hints)) for way in ways)
+        plans = ((way, _plan(way, spec, shape, hints, begun)) for way in ways)
         if ranked := [(way.looseness(it.lasting), it) for way, it in plans if not it.refused]:
             return min(ranked, key=lambda pair: pair[0])[1]
-    return _plan(Way(books), spec, shape, hints)
+    return _plan(Way(books), spec, shape, hints, begun)
 
 
-def _plan(way: Way, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints]) -> PodPlan:
-    books = way.books
-    plan = _try_out(way, spec, shape, hints, books.grantable)
+def _plan(
+    way: Way,
+    spec: PodSpec,
+    shape: PodShape,
+    hints: Mapping[str, DeviceHints],
+    begun: Collection[str],
+) -> PodPlan:
+    books, try_among = way.books, partial(_try_out, way, spec, shape, hints, begun)
+    plan = try_among(books.grantable)
     if not plan.refused and (peak := _cpus_at_peak(plan)) != _cpus(plan.containers):
         # What is held beyond the peak is lost to other pods for as long as an init container runs.
-        compact = _try_out(way, spec, shape, hints, peak)
+        compact = try_among(peak)
         if not compact.refused and _as_tight(books.rules.machine, compact, plan):
             plan = compact
     after = plan.after
     pool = after.shareable - after.taken - held_for_others(after, (), firm=True)
     if pool and pool <= _cpus(plan.containers) and not plan.refused:
         # Each step leaves a shared CPU, but the holds for all steps together would leave none.
-        return _try_out(way, spec, shape, hints, books.grantable - CpuSet.of([max(pool)]))
+        return try_among(books.grantable - CpuSet.of([max(pool)]))
     return plan
 
 
 def _try_out(
-    way: Way, spec: PodSpec, shape: PodShape, hints: Mapping[str, DeviceHints], among: CpuSet
+    way: Way,
+    spec: PodSpec,
+    shape: PodShape,
+    hints: Mapping[str, DeviceHints],
+    begun: Collection[str],
+    among: CpuSet,
 ) -> PodPlan:
     books = way.books
     # Without a cgroup, nothing is asked of the host about the pod.
@@ -88,6 +108,8 @@ def _try_out(
     planned, blocked = [], False
     trial.begin_step()
     for each in shape.containers:
+        if each.name in begun:
+            continue
         if blocked:
             planned.append(Planned(each))
             continue
@@ -109,12 +131,14 @@ def _try_out(
 
 
 def _cpus_at_peak(plan: PodPlan) -> CpuSet:
-    """Return the CPUs that the pod runs on when it has the most."""
+    """Return as many CPUs as the pod ever runs on, with those that its containers had before."""
     running, moments = EMPTY, []
     for each in plan.containers:
         moments.append(running | each.grant.cpus)
         running = running if each.shape.role is Role.INIT else moments[-1]
-    return max(reversed(moments), key=len, default=EMPTY)
+    peak = max(reversed(moments), key=len, default=EMPTY)
+    kept = _cpus([each for each in plan.containers if each.container and each.container.successor])
+    return kept | CpuSet.of(list(peak - kept)[: len(peak) - len(kept)]) if kept else peak
 
 
 def _as_tight(machine: Machine, plan: PodPlan, other: PodPlan) -> bool:
@@ -127,14 +151,20 @@ def _as_tight(machine: Machine, plan: PodPlan, other: PodPlan) -> bool:
     return all(new[level].spans <= old[level].spans for new, old in moved for level in new)
 
 
-def needs_plan(books: Books, spec: PodSpec, shape: PodShape | None) -> bool:
-    """Whether the next container is the first of a pod that has several, or promises to mind."""
+def needs_plan(books: Books, spec: PodSpec, shape: PodShape | None, name: str) -> bool:
+    """Whether this container starts a pod that has several, or has promises to mind.
+
+    The first init container also does when `RestartAllContainers` runs it again.
+    """
     if shape is None or spec.qos is not Qos.GUARANTEED:
         return False
     if len(shape.containers) < 2 and not (books.choices and open_promises(books)):
         return False
     pod = books.pods.get(spec.uid)
-    return pod is None or all(claim.from_last_boot for claim in pod.claims.values())
+    if pod is None or all(claim.from_last_boot for claim in pod.claims.values()):
+        return shape.container(name) is not None
+    first_init = next((each.name for each in shape.containers if each.role is Role.INIT), None)
+    return name == first_init and not any(claim.planned for claim in pod.claims.values())
 
 
 def create(
@@ -147,19 +177,27 @@ def create(
     """Admit a container, and with the first of a pod set room aside for all. Raises a Refusal."""
     if shape and is_ahead_of_kubelet(books, pod_spec, spec.name, shape):
         shape = books.pod_for(pod_spec).shape
-    if shape and needs_plan(books, pod_spec, shape) and shape.container(spec.name):
+    elif shape and needs_plan(books, pod_spec, shape, spec.name):
         pod = books.pod_for(pod_spec)
         take_shape(books, pod, shape)
         welcome_back(books, pod)
+        lifecycle.make_way(books, pod, spec)
         # The runtime has the last word on this container's size.
         sized = (e._replace(size=spec.size) if e.name == spec.name else e for e in shape.containers)
-        plan = plan_pod(books, pod_spec, shape._replace(containers=tuple(sized)), hints)
+        begun = {*pod.containers, *_inits_before(shape, spec.name)}
+        plan = plan_pod(books, pod_spec, shape._replace(containers=(*sized,)), hints, begun=begun)
         if refused := plan.refused:
             refusal = _for_whole_pod(refused, spec.name)
             note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
             raise refusal
         _set_aside(books, pod, plan)
     return lifecycle.create(books, pod_spec, spec, hints.get(spec.name, NO_HINTS), shape)
+
+
+def _inits_before(shape: PodShape, name: str) -> list[str]:
+    """List the init containers that have finished by the time that kubelet creates `name`."""
+    earlier = takewhile(lambda each: each.name != name, shape.containers)
+    return [each.name for each in earlier if each.role is Role.INIT]
 
 
 def _for_whole_pod(refused: Planned, first: str) -> Refusal:
@@ -171,8 +209,9 @@ def _for_whole_pod(refused: Planned, first: str) -> Refusal:
 
 def _set_aside(books: Books, pod: Pod, plan: PodPlan) -> None:
     """Enter a plan as holds that no other pod may take."""
-    for claim in list(pod.claims.values()):
-        books.drop(pod, claim)
+    holds = {hold.name: hold for hold in stopped_claims(pod)}
+    for hold in holds.values():
+        books.drop(pod, hold)
     pod.within = plan.after.pods[pod.spec.uid].within
     # Where nothing else fitted, the plan has CPUs that were held for a stopped container.
     books.take_from_holds(_cpus(plan.containers))
@@ -183,6 +222,8 @@ def _set_aside(books: Books, pod: Pod, plan: PodPlan) -> None:
         tried = each.container.claim
         hold = Claim(tried.name, keep=tried.keep, why=tried.why, sizing=tried.sizing, planned=True)
         hold.hugepages, hold.surely_own = tried.hugepages, tried.surely_own
+        if each.container.successor:
+            hold.millicpus = holds[hold.name].millicpus
         books.assign(pod, hold, None, each.grant)
     extra = NO_GRANT.with_cpus(_cpus(plan.containers) - _cpus(lasting))
     extra = extra._replace(booking=_memory_beyond(plan.containers, lasting))

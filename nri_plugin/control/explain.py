@@ -53,7 +53,8 @@ async def explain(engine: Engine, locator: Locator, history: History, subject: s
         report["refusal"]["largest_free_block"] = snapshot.largest_free_blocks
         pod = books.pods[refusal.ref.uid]
         # A pod that waits as a whole may be short of room for another of its containers.
-        if refusal.obstacle.reason in _OF_SIZE and not needs_plan(books, pod.spec, pod.shape):
+        whole = needs_plan(books, pod.spec, pod.shape, refusal.ref.container)
+        if refusal.obstacle.reason in _OF_SIZE and not whole:
             report["refusal"]["cpus_that_fit"] = await _most_that_fit(books, locator, refusal)
     return report | {"time": snapshot.time, "history": events}
 

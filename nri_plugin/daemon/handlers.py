@@ -125,7 +125,7 @@ class Handlers:
         shape = None
         if pod.qos is Qos.GUARANTEED:
             shape = await self._pods.shape(pod.uid, self._timeout * _FOR_SHAPE)
-        if shape and needs_plan(engine.books, pod, shape):
+        if shape and needs_plan(engine.books, pod, shape, spec.name):
             hints = await self._hints_for_pod(pod, spec, shape)
         else:
             hints = {spec.name: await self._hints(pod, spec, spec.size, NO_GRANT)}

@@ -72,11 +72,13 @@ def read_sighting(data: msgspec.Raw) -> Sighting:
     read = _read_spec(spec) if len(spec) <= MAX_SPEC_BYTES else None
     if not read:
         return Sighting(uid, None)
+    shape, qos = read
     known = KnownPod(
         metadata.uid,
         metadata.namespace,
         metadata.name,
-        *read,
+        shape._replace(granted=True) if _is_granted(pod) else shape,
+        qos,
         finished=pod.status.phase in ("Succeeded", "Failed"),
         deleting=metadata.deletion_timestamp is not None,
         condition=next((each for each in pod.status.conditions if each.type == CONDITION), None),
@@ -84,6 +86,12 @@ def read_sighting(data: msgspec.Raw) -> Sighting:
         gated={"conditionType": CONDITION} in pod.spec.get("readinessGates", ()),
     )
     return Sighting(uid, known)
+
+
+def _is_granted(pod: _Pod) -> bool:
+    """Whether kubelet has seen the latest change to the pod's spec, and holds no resize back."""
+    seen = 1 < pod.metadata.generation == pod.status.observed_generation
+    return seen and not any(each.type == "PodResizePending" for each in pod.status.conditions)
 
 
 @lru_cache(maxsize=64)  # Most changes to a pod leave its spec alone, and replicas share theirs.
@@ -128,10 +136,12 @@ class _Metadata(msgspec.Struct, rename="camel"):
     name: str
     annotations: _Annotations = _Annotations()
     deletion_timestamp: str | None = None
+    generation: int = 0
 
 
-class _Status(msgspec.Struct, frozen=True):
+class _Status(msgspec.Struct, frozen=True, rename="camel"):
     phase: str = ""
+    observed_generation: int = 0
     conditions: tuple[PodCondition, ...] = ()
 
 

@@ -151,7 +151,7 @@ def _examine(books: Books, pod: Pod, shape: ContainerShape) -> _Finding | None:
     if container := pod.containers.get(shape.name):
         return _examine_running(books, container, shape)
     claim, refusal = pod.claims.get(shape.name), pod.refused.get(shape.name)
-    had_cpus = bool(claim and not claim.planned and (claim.grant.cpus or claim.broken))
+    had_cpus = bool(claim and not claim.unused and (claim.grant.cpus or claim.broken))
     if not (had_cpus or _asks(books, pod, shape)):
         return None
     if refusal:
@@ -216,4 +216,4 @@ def _asks(books: Books, pod: Pod, shape: ContainerShape) -> bool:
 
 def _has_run(pod: Pod, name: str) -> bool:
     claim = pod.claims.get(name)
-    return name in pod.containers or bool(claim and not claim.planned)
+    return name in pod.containers or bool(claim and not claim.unused)

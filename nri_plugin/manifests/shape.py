@@ -11,7 +11,8 @@ from nri_plugin.placement.resources import HUGEPAGES
 
 def shape_of(pod: PodManifest) -> PodShape:
     containers = tuple(_container(pod, each) for each in pod.containers)
-    return PodShape(containers, pod.total_requests.millicpus)
+    total = pod.total_requests
+    return PodShape(containers, total.millicpus, total.memory)
 
 
 def _container(pod: PodManifest, container: ContainerManifest) -> ContainerShape:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.whole_pod import plan_pod
 from nri_plugin.allocation.workload import DeviceHints
@@ -21,7 +22,8 @@ class Shaped(World):
 
     def admit(self, manifest, **annotations):
         shape = self.shapes[manifest.name] = shape_of(manifest)
-        self.pod(manifest.name, shape.millicpus / 1000, **annotations)
+        pod = self.pod(manifest.name, shape.millicpus / 1000, **annotations)
+        pod.total = pod.total._replace(memory=manifest.total_limits.memory)
         return shape
 
     def start(self, pod, name, **options):
@@ -33,6 +35,11 @@ class Shaped(World):
             self.start(manifest.name, each.name)
             if each.role is Role.INIT:
                 self.stop(f"{manifest.name}/{each.name}")
+
+    def stop_all(self, pod):
+        """Do the first half of `RestartAllContainers`."""
+        for key in [key for key in self.running if key.startswith(f"{pod}/")]:
+            self.stop(key)
 
     def exclusive(self, pod):
         claims = self.books.pods[pod].claims.values()
@@ -244,6 +251,83 @@ def test_a_resize_that_kubelet_has_not_granted_is_not_planned_for(scope, wished)
     assert len(world.run("a/app", 2)) == 2
 
 
+@pytest.mark.parametrize("static_memory", [True, False])
+def test_a_memory_resize_that_kubelet_has_not_granted_refuses_nothing(static_memory):
+    world, manifest = (
+        Shaped(rules(static_memory=static_memory)),
+        make_pod("a", {"one": 2, "two": 2}),
+    )
+    one, two = manifest.containers
+    huge = replace(two.limits, memory=2**40)
+    world.admit(manifest)
+    wished = replace(manifest, containers=(one, replace(two, requests=huge, limits=huge)))
+    world.shapes["a"] = shape_of(wished)
+    assert len(world.start("a", "one")) == 2
+    assert len(world.books.held) == (0 if static_memory else 2)
+    assert len(world.run("a/two", 2, 64 * MI)) == 2
+
+
+def test_a_growth_that_kubelet_has_granted_before_the_start_is_planned_for():
+    world = Shaped(rules(static_memory=True))
+    world.admit(make_pod("a", {"one": 2, "two": 2}))
+    grown = make_pod("a", {"one": 2, "two": 4}, memory=128 * MI)
+    world.shapes["a"] = shape_of(grown)._replace(granted=True)
+    assert (len(world.start("a", "one")), len(world.books.held)) == (2, 4)
+
+
+def test_an_init_container_that_ran_while_the_daemon_was_away_is_not_planned_for():
+    world = Shaped()
+    world.run("other", 6)
+    world.down = True
+    world.admit(make_pod("a", {"one": 2, "two": 2}, init={"init": 12}))
+    world.start("a", "init")
+    world.stop("a/init")
+    world.restart()
+    assert (len(world.start("a", "one")), len(world.books.held)) == (2, 2)
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["", "through a restart of the daemon"])
+def test_a_pod_that_runs_again_has_its_room_throughout_and_then_its_own_cpus(restart):
+    world = Shaped()
+    world.start_all(make_pod("a", {"one": 2, "two": 4}, init={"first": 1, "second": 10}))
+    before = {name: world.cpus(f"a/{name}") for name in ("one", "two")}
+    world.keep("a/two", max(before["two"]))
+    world.stop_all("a")
+    for name in ("first", "second"):
+        world.start("a", name)
+        world.stop(f"a/{name}")
+        if restart:
+            world.restart()
+        with pytest.raises(Refusal, match="not enough cpus"):
+            world.run("rival", 10 if name == "second" else 6)
+    assert {name: world.start("a", name) for name in before} == before
+    assert world.container("a/two").claim.keep == cpus(str(max(before["two"])))
+    assert (world.events[-1].reason, len(world.run("rival", 9))) == (Cause.RESTARTED, 9)
+
+
+def test_a_pod_that_runs_again_waits_whole_and_keeps_its_holds():
+    world = Shaped()
+    world.start_all(make_pod("a", 2, init={"first": 1, "second": 10}))
+    before = world.cpus("a")
+    world.run("other", 8)
+    world.stop_all("a")
+    with pytest.raises(Refusal, match="for container second: the pod waits as a whole"):
+        world.start("a", "first")
+    assert world.books.held == before
+
+
+def test_a_pod_that_runs_again_at_a_refused_size_gets_the_cpus_that_it_had():
+    world = Shaped()
+    world.start_all(make_pod("a", 2, init={"init": 1}))
+    before, world.totals["a"] = world.cpus("a"), 12000
+    world.run("other", 8)
+    world.stop_all("a")
+    world.shapes["a"] = shape_of(make_pod("a", 12, init={"init": 1}))
+    world.start("a", "init")
+    world.stop("a/init")
+    assert world.start("a", "app") == before
+
+
 def test_a_crashed_container_does_not_take_the_shared_pool_that_a_plan_left():
     world = Shaped(rules(M16, "0", "strict-cpu-reservation"))
     world.run("crashed", 3)
@@ -297,6 +381,23 @@ NODES = st.sampled_from(
 )
 
 
+def _restart_all(world, pod):
+    """Run the pod again up to its first init container, and return what is still to start."""
+    containers = world.shapes[pod].containers
+    roles = [each.role for each in containers]
+    if Role.INIT not in roles:
+        return []
+    world.stop_all(pod)
+    rest = roles.index(Role.INIT) + 1
+    try:
+        for each in containers[:rest]:
+            world.start(pod, each.name)
+    except Refusal:
+        world.delete(pod)
+        return []
+    return list(containers[rest:])
+
+
 @settings(max_examples=300)
 @given(NODES, PODS, st.randoms(use_true_random=True))
 def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(node, pods, chance):
@@ -313,6 +414,7 @@ def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(
         containers = (*early, *manifest.containers[len(early) :])
         shape = world.admit(replace(manifest, containers=containers))
         queues[manifest.name] = list(shape.containers)
+    again = {pod for pod in queues if chance.random() < 0.5}
     while queues:
         pod = chance.choice(sorted(queues))
         for key in [key for key in world.running if key.startswith(f"{pod}/i")]:
@@ -326,6 +428,9 @@ def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(
             with suppress(Refusal):
                 world.start(pod, name)
                 begun.add(pod)
+        if not queues[pod] and pod in begun & again:
+            again.remove(pod)
+            queues[pod] = _restart_all(world, pod)
         if not (queues[pod] and pod in begun):
             del queues[pod]
     assert not world.books.held

@@ -62,6 +62,40 @@ def test_a_pod_from_the_server_has_the_shape_of_its_manifest(cluster, manifest):
     watching(cluster, scenario)
 
 
+def test_a_resize_is_granted_once_kubelet_has_seen_it_and_does_not_hold_it_back(cluster):
+    pending = {"type": "PodResizePending", "status": "True", "reason": "Deferred"}
+
+    async def scenario(pods, _):
+        async def granted_with(**status):
+            mark = {"metadata": {"annotations": {CPUS_ANNOTATION: str(status)}}}
+            cluster.call("PATCH", f"{pod_path(DB)}/status", mark | {"status": status})
+            await until(lambda: pods.known[uid].cpus_annotation == str(status))
+            return pods.known[uid].shape.granted
+
+        size = {"requests": {"cpu": "4"}, "limits": {"cpu": "4"}}
+        resized = {"spec": {"containers": [{"name": "app", "resources": size}]}}
+        cluster.call("PATCH", f"{pod_path(DB)}/resize", resized)
+        assert not await granted_with(observedGeneration=1)
+        assert not await granted_with(observedGeneration=2, conditions=[pending])
+        assert await granted_with(conditions=None)
+
+    uid = cluster.create_pod(DB)
+    watching(cluster, scenario)
+
+
+@pytest.mark.parametrize("resource", ["cpu", "memory"])
+def test_a_resize_of_either_resource_can_restart_a_container(cluster, resource):
+    def with_policy(body):
+        policy = {"resourceName": resource, "restartPolicy": "RestartContainer"}
+        body["spec"]["containers"][0]["resizePolicy"] = [policy]
+
+    async def scenario(pods, _):
+        assert [each.restarts_to_resize for each in pods.known[uid].shape.containers] == [1, 0]
+
+    uid = cluster.create_pod(make_pod("jvm", {"app": 1, "other": 1}), with_policy)
+    watching(cluster, scenario)
+
+
 def test_subscribers_hear_of_what_is_kept_and_of_nothing_else(cluster):
     async def scenario(pods, _):
         heard = []
