@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nri_plugin.allocation.cgroup_paths import USUAL_ROOTS, root_of
@@ -294,7 +294,7 @@ class Books:
     def trial(self, own: Pod | None = None) -> Books:
         """Return books with the same room, in which to try requests out.
 
-        Their only pod is a copy of `own`, with its holds and no containers.
+        Their only pod is a copy of `own`, with its claims and no containers.
         """
         trial = Books(self.rules, self.probe, self.placer)
         trial.allowed = self.allowed
@@ -312,8 +312,8 @@ class Books:
             awaited.claims = {n: copy(claim) for n, claim in pod.claims.items()} | awaited.claims
         if own and own.claims:
             mine = trial.pods[own.spec.uid] = copies.get(own) or Pod(own.spec)
-            holds = {name: copy(each) for name, each in own.claims.items() if not each.container}
-            mine.claims = holds | mine.claims
+            rest = {n: replace(c, container=copy(c.container)) for n, c in own.claims.items()}
+            mine.claims = rest | mine.claims
             mine.within, mine.hugepages = own.within, own.hugepages
         return trial
 

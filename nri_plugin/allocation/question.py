@@ -111,7 +111,9 @@ class Question:
         first = self.is_first(to_be_pinned=bool(self.count) and (elsewhere or not pod.within))
         # With a shape, its nodes were chosen for all of it, and stay until it has started.
         starting = pod.shape and pod.within and not (self.container.successor or self.running)
-        if not first or (starting and not elsewhere):
+        # A shared container that comes back has only its memory to tie it.
+        returning = pod.within and self.start.mems and not (self.count or self.running)
+        if not first or returning or (starting and not elsewhere):
             return pod.within
         if pod.shape and not (self.running or self.container.successor):
             return choose(peak_request(self.books, pod, request), room, policy)

@@ -184,8 +184,7 @@ def create(
         lifecycle.make_way(books, pod, spec)
         # The runtime has the last word on this container's size.
         sized = (e._replace(size=spec.size) if e.name == spec.name else e for e in shape.containers)
-        begun = {*pod.containers, *_inits_before(shape, spec.name)}
-        plan = plan_pod(books, pod_spec, shape._replace(containers=(*sized,)), hints, begun=begun)
+        plan = _plan_from(books, pod, shape._replace(containers=tuple(sized)), hints, spec.name)
         if refused := plan.refused:
             refusal = _for_whole_pod(refused, spec.name)
             note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
@@ -194,10 +193,23 @@ def create(
     return lifecycle.create(books, pod_spec, spec, hints.get(spec.name, NO_HINTS), shape)
 
 
-def _inits_before(shape: PodShape, name: str) -> list[str]:
-    """List the init containers that have finished by the time that kubelet creates `name`."""
-    earlier = takewhile(lambda each: each.name != name, shape.containers)
-    return [each.name for each in earlier if each.role is Role.INIT]
+def _plan_from(
+    books: Books, pod: Pod, shape: PodShape, hints: Mapping[str, DeviceHints], first: str
+) -> PodPlan:
+    """Plan what the pod has still to start, now that kubelet creates the container `first`."""
+    earlier = takewhile(lambda each: each.name != first, shape.containers)
+    begun = {*pod.containers, *(each.name for each in earlier if each.role is Role.INIT)}
+    plan = plan_pod(books, pod.spec, shape, hints, begun=begun)
+    if not (plan.refused and pod.claims) or pod.containers:
+        return plan
+    # Only its holds tie it to their NUMA nodes, and others may have the room.
+    room = books.trial(pod)
+    room.begin_step()
+    twin = room.pods[pod.spec.uid]
+    for hold in stopped_claims(twin):
+        room.drop(twin, hold)
+    room.end_step()
+    return plan_pod(room, pod.spec, shape, hints, begun=begun)
 
 
 def _for_whole_pod(refused: Planned, first: str) -> Refusal:

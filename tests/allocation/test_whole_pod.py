@@ -316,6 +316,47 @@ def test_a_pod_that_runs_again_waits_whole_and_keeps_its_holds():
     assert world.books.held == before
 
 
+def test_under_pod_scope_a_pod_that_runs_again_moves_only_if_it_must():
+    world = Shaped(rules(M32, topology="single-numa-node", scope=Scope.POD, static_memory=True))
+    world.start_all(make_pod("a", 0.5, init={"init": 6}))
+
+    def run_again():
+        world.stop_all("a")
+        init = world.start("a", "init")
+        world.stop("a/init")
+        world.start("a", "app")
+        return str(M32.nodes_of(init)), str(world.container("a").grant.mems)
+
+    world.run("full", 16)
+    assert run_again() == ("0", "0")
+    world.run("crowd", 10)
+    world.delete("full")
+    assert run_again() == ("1", "1")
+
+
+def test_under_pod_scope_a_crashed_shared_container_keeps_its_memory_node():
+    world = Shaped(rules(M32, topology="single-numa-node", scope=Scope.POD, static_memory=True))
+    world.start_all(make_pod("a", 0.5, init={"init": 6}))
+    world.run("crowd", 12)
+    world.stop("a")
+    world.start("a", "app")
+    assert str(world.container("a").grant.mems) == "0"
+
+
+def test_under_pod_scope_a_running_sidecar_ties_a_pod_that_runs_again_to_its_nodes():
+    world = Shaped(rules(M32, topology="single-numa-node", scope=Scope.POD))
+    manifest = make_pod("a", 8, init={"init": 1}, sidecars={"mesh": 1})
+    init, mesh, app = manifest.containers
+    world.start_all(replace(manifest, containers=(mesh, init, app)))
+    world.run("full", 16)
+    world.stop_all("a")
+    world.start("a", "mesh")
+    world.run("crowd", 10)
+    world.delete("full")
+    with pytest.raises(Refusal, match="keeps it with its pod on node 0"):
+        world.start("a", "init")
+
+
 def test_a_pod_that_runs_again_at_a_refused_size_gets_the_cpus_that_it_had():
     world = Shaped()
     world.start_all(make_pod("a", 2, init={"init": 1}))
