@@ -18,7 +18,7 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # The part of kubelet's v1beta1 API that is needed: (field, number, type), a list if repeated.
-# Built here so that this one file can be copied to the guest.
+# Built here so that the guest needs no generated code.
 MESSAGES = {
     "RegisterRequest": [("version", 1, str), ("endpoint", 2, str), ("resource_name", 3, str)],
     "NUMANode": [("ID", 1, int)],
@@ -33,9 +33,9 @@ MESSAGES = {
 }
 
 
-def message_classes():
-    file = descriptor_pb2.FileDescriptorProto(name="device_plugin.proto", syntax="proto3")
-    for name, fields in MESSAGES.items():
+def message_classes(messages):
+    file = descriptor_pb2.FileDescriptorProto(name="plugin.proto", syntax="proto3")
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field_name, number, kind in fields:
             field = message.field.add(name=field_name, number=number)
@@ -48,7 +48,7 @@ def message_classes():
     return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
 
 
-API = message_classes()
+API = message_classes(MESSAGES)
 
 
 def resource(text):

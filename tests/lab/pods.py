@@ -140,8 +140,8 @@ class Pod:
         assert total("usage_usec") > used
         return total("nr_throttled") - throttled
 
-    def ask_for(self, cpu):
-        size = {"cpu": str(cpu)}
+    def ask_for(self, cpu, **more):
+        size = {"cpu": str(cpu), **more}
         resized = {"name": "app", "resources": {"requests": size, "limits": size}}
         patch = json.dumps({"spec": {"containers": [resized]}})
         self._guest.kubectl("patch", "pod", self.name, "--subresource=resize", f"--patch={patch}")

@@ -81,6 +81,37 @@ def test_pods_of_several_containers_that_start_together_under_pod_scope_both_run
     assert "CPUsRefused" not in node.kubectl("describe", "pod", "left", "right").stdout
 
 
+def test_a_container_that_restarts_for_a_resize_gets_a_whole_core(node):
+    policy = [{"resourceName": "cpu", "restartPolicy": "RestartContainer"}]
+    (pod,) = node.run(manifest("jvm", app=container("app", 1, resizePolicy=policy)))
+    assert pod.first_cpus() == {1}, "the reserved CPU's sibling"
+
+    pod.ask_for(2)
+    low, high = sorted(pod.running(restarts=1).first_cpus())
+    assert (low % 2, high) == (0, low + 1)
+    described(node, pod, rf"CPUsPinned .*CPUs {low}-{high} ")
+
+
+def test_a_pod_that_is_resized_before_it_starts_is_planned_at_the_size_that_kubelet_grants(node):
+    node.configure(memoryManagerPolicy="Static")
+    absent = {"image": "lab.test/absent:1", "imagePullPolicy": "Never"}
+    containers = [container(name, 1) | absent for name in ("first", "app")]
+    granted, denied = pods = node.create(
+        *(manifest(name, containers=containers) for name in ("granted", "denied"))
+    )
+    for pod in pods:
+        described(node, pod, "ErrImageNeverPull")
+    granted.ask_for(3)
+    denied.ask_for(1, memory="900Gi")
+    described(node, denied, r"PodResizePending +True")
+    for pod in pods:
+        node.kubectl("set", "image", f"pod/{pod.name}", "first=lab.test/busybox:1")
+
+    eventually(lambda: all("running" in pod.status("first")["state"] for pod in pods))
+    held = json.loads(node.sh("nri-cpuset explain --json default/granted/app"))
+    assert (held["state"], len(cpulist(held["cpus"]))) == ("held", 3)
+
+
 def test_without_the_api_server_a_crash_and_a_static_pod_are_served(node):
     (db,) = node.run(manifest("db", 2))
     cpus, scope = db.first_cpus(), db.scope()

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.kube import slices
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, NUMA
 from tests.lab.pods import IDLE, container, manifest, sidecar
@@ -80,6 +81,61 @@ def test_cpus_follow_two_kinds_of_device_and_grpcurl_sees_them(node):
     assert set(map(int, pod_resources(node, "GetAllocatableResources")["cpuIds"])) == ALL - {0}
 
 
+def apply(node, *objects, command="apply"):
+    text = "".join(map(json.dumps, objects))
+    node.kubectl(*command.split(), "--validate=false", "--filename=-", text=text)
+
+
+def allocate(node, pod, *devices):
+    """Do the scheduler's part: give the pod each device, through a claim of the device's name."""
+    wanted = {"requests": [{"name": "device", "exactly": {"deviceClassName": "any"}}]}
+    user = {"resource": "pods", "name": pod.name, "uid": pod.uid}
+    result = {"request": "device", "driver": slices.DRIVER, "pool": "pool"}
+    claims = [
+        {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceClaim",
+            "metadata": {"name": each},
+            "spec": {"devices": wanted},
+            "status": {
+                "allocation": {"devices": {"results": [result | {"device": each}]}},
+                "reservedFor": [user],
+            },
+        }
+        for each in devices
+    ]
+    apply(node, *claims, command="create")
+    node.undo.callback(node.kubectl, "delete", "resourceclaim", *devices)
+    apply(node, *claims, command="apply --server-side --subresource=status")
+
+
+def test_cpus_follow_each_containers_dra_device(node):
+    plugin = f"{PYTHON} /share/clone/dra_plugin.py {slices.DRIVER} pool"
+    node.sh(f"systemd-run --unit=lab-dra --property=RuntimeDirectory=lab-dra {plugin}")
+    node.undo.callback(node.sh, "systemctl stop lab-dra")
+    address = node.sh("basename $(readlink -f /sys/class/net/eth1/device | sed 's,/virtio.*,,')")
+    # The kernel knows better than the driver where the NIC is.
+    devices = {"gpu": {slices.NUMA: 1}, "nic": {slices.PCI: address, slices.NUMA: 0}}
+    eventually(lambda: node.sh("test -e /run/lab-dra/registered"))
+    apply(node, slices.resource_slice(devices, node="lab"))
+    node.undo.callback(node.kubectl, "delete", "resourceslice", "--all")
+
+    containers = [container(name, 2) for name in ("app", *devices)]
+    for each in containers[1:]:
+        each["resources"]["claims"] = [{"name": each["name"]}]
+    claims = [{"name": each, "resourceClaimName": each} for each in devices]
+    # The claims need the pod's uid, and kubelet needs the claims, so the pod is bound last.
+    waiting = manifest("trainer", containers=containers, resourceClaims=claims, nodeName=None)
+    (pod,) = node.create(waiting)
+    allocate(node, pod, *devices)
+    binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": "lab"}}
+    apply(node, binding | {"metadata": {"name": pod.name}}, command="create")
+
+    assert pod.running().first_cpus() <= NUMA[0]
+    eventually(lambda: "running" in pod.status("nic")["state"])
+    assert pod.first_cpus("gpu") | pod.first_cpus("nic") <= NUMA[1]
+
+
 def test_near_follows_a_vlan_on_a_bond_to_its_port(node):
     node.sh("ip link add lab0 type bond")
     node.undo.callback(node.sh, "ip link delete lab0")
@@ -110,8 +166,7 @@ def has_gadget(node, pod, name="app"):
 @pytest.mark.every_suite
 def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node, suite):
     runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked"}
-    text = json.dumps(runtime_class | {"metadata": {"name": "hooked"}})
-    node.kubectl("apply", "--validate=false", "--filename=-", text=text)
+    apply(node, runtime_class | {"metadata": {"name": "hooked"}})
     hooked = {"runtimeClassName": "hooked"}
     (db,) = node.run(manifest("db", 2, initContainers=[sidecar("proxy", "200m")], **hooked))
     cpus = db.cpus()
