@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from statistics import median
 
@@ -23,6 +23,13 @@ _EXCLUSIVE = 20
 _QUIET_S = 2.0
 _SETTLE_S = 0.03
 """A real pod's sandbox takes far longer than this, and its spec arrives meanwhile."""
+_KINDS = {
+    "one container": make_pod,
+    "with a sidecar": lambda name, cpus: make_pod(name, cpus, sidecars={"proxy": 0.5}),
+    "four containers": lambda name, cpus: make_pod(
+        name, {"app": cpus, "helper": 2}, init={"setup": 1}, sidecars={"proxy": 0.5}
+    ),
+}
 
 
 def api(options: Options) -> Iterator[Row]:
@@ -50,27 +57,44 @@ def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Ite
         for bench in (plain, linked):
             _start(_sandbox(bench, manifest, uid))
     late = metric(linked.node, "api_late_pods_total")
-    without, cached = Timings(), Timings()
-    turns = [(plain, without), (linked, cached)]
-    for number in range(max(options.rounds // 5, 1)):
-        manifest = make_pod(f"timed-{number}", next(sizes))
-        uid = cluster.create_pod(manifest, _fill_out)
-        turns.reverse()  # Whoever goes first competes with the server's work on the new pod.
-        for bench, timings in turns:
-            pod = _sandbox(bench, manifest, uid)
-            time.sleep(_SETTLE_S)
-            with bench.timing(timings):
-                _start(pod)
-            time.sleep(_SETTLE_S)  # What follows a reply must not fall into the other's turn.
-            pod.delete()
-        cluster.delete_pod(manifest)
+    time_pods = partial(_time_pods, cluster, plain, linked)
+    rounds = range(max(options.rounds // 10, 1))
+    timed = {
+        kind: time_pods(make(f"timed-{number}", next(sizes)) for number in rounds)
+        for kind, make in _KINDS.items()
+    }
     if metric(linked.node, "api_failing") or metric(linked.node, "api_late_pods_total") > late:
         raise UserError(f"the specs were not cached:\n{linked.node.daemon.log[-2000:]}")
-    medians = (median(each.plugin[CREATE]) for each in (cached, without))
-    yield ratio("CreateContainer with the spec cached / without the API", *medians, 1.3)
+    for kind, sides in timed.items():
+        totals = (median(map(sum, pods)) for pods in sides)
+        yield ratio(f"CreateContainer with / without the API: {kind}", *totals, 1.3)
+        if len(sides[0][0]) > 1:
+            firsts = (median(replies[0] for replies in pods) for pods in sides)
+            yield ratio("  its first reply alone, which plans the pod", *firsts, None)
     detail = f"{plain.memory_mib():.1f} MiB without the API"
     yield Row("Resident memory with gRPC and the client", linked.memory_mib(), " MiB", 70, detail)
     yield Row("Writes to the API in a pod's life, with a resize", _writes(cluster, linked), "", 5)
+
+
+def _time_pods(
+    cluster: Cluster, plain: Rig, linked: Rig, manifests: Iterable[PodManifest]
+) -> tuple[list[list[float]], list[list[float]]]:
+    """Return the seconds of each pod's CreateContainer replies, with the API and without."""
+    cached, without = [], []
+    turns = [(plain, without), (linked, cached)]
+    for manifest in manifests:
+        uid = cluster.create_pod(manifest, _fill_out)
+        turns.reverse()  # Whoever goes first competes with the server's work on the new pod.
+        for bench, pods in turns:
+            pod, timings = _sandbox(bench, manifest, uid), Timings()
+            time.sleep(_SETTLE_S)
+            with bench.timing(timings):
+                _start(pod)
+            pods.append(timings.plugin[CREATE])
+            time.sleep(_SETTLE_S)  # What follows a reply must not fall into the other's turn.
+            pod.delete()
+        cluster.delete_pod(manifest)
+    return cached, without
 
 
 def _writes(cluster: Cluster, bench: Rig) -> int:
@@ -94,7 +118,8 @@ def _settled_writes(cluster: Cluster) -> int:
 
 
 def _sandbox(bench: Rig, manifest: PodManifest, uid: str) -> Pod:
-    bench.kubelet.admit(manifest.namespace, manifest.name, {"app": {}})
+    containers = {each.name: {} for each in manifest.containers}
+    bench.kubelet.admit(manifest.namespace, manifest.name, containers)
     return Pod(bench.node.runtime, manifest, cfs=bench.node.host.cfs, uid=uid)
 
 
@@ -106,7 +131,7 @@ def _start(pod: Pod) -> None:
 
 def _fill_out(body: dict) -> None:
     """Bring a pod to about 15 kB of JSON, with the server's record of who manages each field."""
-    spec, (container,) = body["spec"], body["spec"]["containers"]
+    spec, container = body["spec"], body["spec"]["containers"][0]
     body["metadata"]["labels"] = {f"example.com/label-{n}": "some-value" for n in range(10)}
     spec["volumes"] = [{"name": f"volume-{n}", "secret": {"secretName": "it"}} for n in range(8)]
     container["volumeMounts"] = [{"name": f"volume-{n}", "mountPath": f"/{n}"} for n in range(8)]
