@@ -31,7 +31,7 @@ def is_ahead_of_kubelet(books: Books, spec: PodSpec, name: str, shape: PodShape)
 
 def take_shape(books: Books, pod: Pod, shape: PodShape) -> None:
     if shape != pod.shape:
-        pod.shape = shape
+        pod.shape, pod.peak = shape, None
         pod.inits = {each.name: "" for each in shape.containers if each.role is Role.INIT}
         books.touch(pod)
 
@@ -61,6 +61,13 @@ def describe_claim(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) ->
 
 def peak_request(books: Books, pod: Pod, request: Request) -> Request:
     """Return the most that the pod needs at once, beside the devices of `request`."""
+    if (peak := pod.peak) is None:
+        peak = pod.peak = _peak(books, pod)
+    cpus, memory = max(peak.millicpus // 1000, request.cpus), max(peak.memory, request.memory)
+    return Request(cpus, memory, peak.scalars, request.localities)
+
+
+def _peak(books: Books, pod: Pod) -> Resources:
     assert pod.shape
 
     def need(each: ContainerShape) -> Resources:
@@ -69,12 +76,10 @@ def peak_request(books: Books, pod: Pod, request: Request) -> Request:
         return Resources(each.size.millicpus if exclusive else 0, memory, each.hugepages)
 
     needs = [(need(each), each.role) for each in pod.shape.containers]
-    peak = pod_need(
+    return pod_need(
         [(amounts, role is Role.SIDECAR) for amounts, role in needs if role is not Role.APP],
         [amounts for amounts, role in needs if role is Role.APP],
     )
-    cpus, memory = max(peak.millicpus // 1000, request.cpus), max(peak.memory, request.memory)
-    return Request(cpus, memory, peak.scalars, request.localities)
 
 
 def _sizing(books: Books, pod: Pod, container: ContainerShape) -> Sizing:

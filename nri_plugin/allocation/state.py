@@ -25,7 +25,7 @@ from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.workload import ContainerSpec, PodSpec, Size
 from nri_plugin.placement.policy import Policy
 from nri_plugin.placement.request import Locality, Reason, Refusal
-from nri_plugin.placement.resources import Booking
+from nri_plugin.placement.resources import Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 
@@ -263,6 +263,17 @@ class StandingRefusal(NamedTuple):
         return "resize" if self.resize else "create"
 
 
+class RefusedPlan(NamedTuple):
+    """Why a pod waits as a whole."""
+
+    time: float
+    first: str
+    """The container at whose creation the pod was planned."""
+    misfit: str
+    """The container that did not fit."""
+    obstacle: Obstacle
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Pod:
     """A pod that has a sandbox, with its containers and claims by name."""
@@ -275,6 +286,9 @@ class Pod:
     """The exclusive CPUs of its live containers."""
     shape: PodShape | None = None
     """As it was at the latest creation of a container, if the API told it."""
+    peak: Resources | None = None
+    """The most that `shape` needs at once, kept because it takes a look at every container."""
+    refused_plan: RefusedPlan | None = None
     within: NodeSet = EMPTY
     """Its NUMA nodes, under pod scope."""
     hugepages: Booking = field(default_factory=dict)

@@ -18,13 +18,25 @@ from nri_plugin.allocation.room import held_for_others
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
 from nri_plugin.allocation.shaping import is_ahead_of_kubelet, take_shape
-from nri_plugin.allocation.state import NO_GRANT, REST_OF_POD, Claim, Container, Grant, Pod
+from nri_plugin.allocation.state import (
+    NO_GRANT,
+    REST_OF_POD,
+    Claim,
+    Container,
+    Grant,
+    Obstacle,
+    Pod,
+    RefusedPlan,
+)
 from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec, DeviceHints, PodSpec, Qos
 from nri_plugin.placement.alignment import alignment
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
+
+_REFUSAL_STANDS_S = 1.0
+"""kubelet tries each app container of a refused pod in turn, and one plan answers them all."""
 
 
 class Planned(NamedTuple):
@@ -178,19 +190,33 @@ def create(
     if shape and is_ahead_of_kubelet(books, pod_spec, spec.name, shape):
         shape = books.pod_for(pod_spec).shape
     elif shape and needs_plan(books, pod_spec, shape, spec.name):
-        pod = books.pod_for(pod_spec)
-        take_shape(books, pod, shape)
-        welcome_back(books, pod)
-        lifecycle.make_way(books, pod, spec)
+        _admit_whole(books, books.pod_for(pod_spec), spec, hints, shape)
+    return lifecycle.create(books, pod_spec, spec, hints.get(spec.name, NO_HINTS), shape)
+
+
+def _admit_whole(
+    books: Books, pod: Pod, spec: ContainerSpec, hints: Mapping[str, DeviceHints], shape: PodShape
+) -> None:
+    """Set room aside for the pod that this container starts, or raise a Refusal."""
+    take_shape(books, pod, shape)
+    welcome_back(books, pod)
+    lifecycle.make_way(books, pod, spec)
+    last, now = pod.refused_plan, books.probe.now()
+    if not last or last.first == spec.name or now >= last.time + _REFUSAL_STANDS_S:
         # The runtime has the last word on this container's size.
         sized = (e._replace(size=spec.size) if e.name == spec.name else e for e in shape.containers)
         plan = _plan_from(books, pod, shape._replace(containers=tuple(sized)), hints, spec.name)
-        if refused := plan.refused:
-            refusal = _for_whole_pod(refused, spec.name)
-            note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
-            raise refusal
-        _set_aside(books, pod, plan)
-    return lifecycle.create(books, pod_spec, spec, hints.get(spec.name, NO_HINTS), shape)
+        if not (misfit := plan.refused):
+            pod.refused_plan = None
+            _set_aside(books, pod, plan)
+            return
+        assert misfit.refusal
+        last = RefusedPlan(now, spec.name, misfit.shape.name, Obstacle.of(misfit.refusal))
+    pod.refused_plan, refusal = last, Refusal(*last.obstacle)
+    if last.misfit != spec.name:
+        refusal = refusal.noting(f"for container {last.misfit}: the pod waits as a whole")
+    note_refusal(books, pod, spec.name, spec.size, refusal, resize=False)
+    raise refusal
 
 
 def _plan_from(
@@ -210,13 +236,6 @@ def _plan_from(
         room.drop(twin, hold)
     room.end_step()
     return plan_pod(room, pod.spec, shape, hints, begun=begun)
-
-
-def _for_whole_pod(refused: Planned, first: str) -> Refusal:
-    assert refused.refusal
-    if refused.shape.name == first:
-        return refused.refusal
-    return refused.refusal.noting(f"for container {refused.shape.name}: the pod waits as a whole")
 
 
 def _set_aside(books: Books, pod: Pod, plan: PodPlan) -> None:

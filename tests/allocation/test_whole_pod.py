@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nri_plugin.allocation import shaping
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.whole_pod import plan_pod
@@ -80,6 +81,39 @@ def test_a_plan_lapses_with_its_pod():
     world.start("a", "one")
     world.delete("a")
     assert len(world.run("b", 15)) == 15
+
+
+@pytest.mark.parametrize("topology", ["none", "single-numa-node"])
+@pytest.mark.parametrize("role", ["cpus", "init"])
+def test_a_pass_over_a_large_pod_costs_the_same_for_each_container(monkeypatch, topology, role):
+    read, reads = shaping.read_running_options, []
+
+    def count(*arguments):
+        reads.append(arguments)
+        return read(*arguments)
+
+    monkeypatch.setattr(shaping, "read_running_options", count)
+    world, sizes = (
+        Shaped(rules(topology=topology, scope=Scope.POD)),
+        {f"c{n}": 1 for n in range(40)},
+    )
+    for each in world.admit(make_pod("a", **{role: sizes})).containers:
+        with suppress(Refusal):
+            world.start("a", each.name)
+    assert 40 <= len(reads) <= 10 * 40
+
+
+def test_every_container_of_a_pod_that_waits_is_told_why_and_any_may_start_it_later():
+    world = Shaped()
+    world.run("other", 12)
+    world.admit(make_pod("a", {"one": 4, "two": 1}))
+    with pytest.raises(Refusal, match="requested=4, available=3;"):
+        world.start("a", "one")
+    with pytest.raises(Refusal, match=r"requested=4, available=3 \(for container one"):
+        world.start("a", "two")
+    world.delete("other")
+    world.wait(10)
+    assert (len(world.start("a", "two")), len(world.books.held)) == (1, 4)
 
 
 def test_planning_changes_nothing():
