@@ -10,7 +10,7 @@ PURE_LAYERS = "errors parsing topology placement wording allocation".split()
 LAYERS = [
     *PURE_LAYERS,
     *"pacing protos config nri manifests host enforcement engine kube devices".split(),
-    *"monitoring control daemon setup simulation cli __main__".split(),
+    *"monitoring control daemon noise setup simulation cli __main__".split(),
 ]
 HARMLESS = set(
     "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fnmatch "
@@ -59,6 +59,7 @@ def test_few_modules_stand_loose():
 
 
 PURE = [path for path in MODULES if layer_of(path) in PURE_LAYERS and path.name != "wording.py"]
+PURE += [path for path in MODULES if layer_of(path) == "noise" and path.name != "reading.py"]
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def read_running_options(
         for key in keys:
             name, _ = split_key(key)
             try:
-                if name in OF_HOST and not _is_allowed(name, namespace, rules):
+                if name in OF_HOST and not is_allowed(name, namespace, rules):
                     raise ValueError(f"allowAnnotations.{name} does not have its namespace")
                 _applied(defaults, key, found[key])
                 kept.append(key)
@@ -257,7 +257,7 @@ def _key(name: str, container: str) -> str:
     return f"{PREFIX}{name}.{container}" if container else f"{PREFIX}{name}"
 
 
-def _is_allowed(name: str, namespace: str, rules: Rules) -> bool:
+def is_allowed(name: str, namespace: str, rules: Rules) -> bool:
     patterns = rules.allowed_annotations.get(name, () if name in OF_HOST else ("*",))
     return namespace in patterns or any(
         fnmatchcase(namespace, pattern) for pattern in patterns if "*" in pattern
@@ -266,7 +266,7 @@ def _is_allowed(name: str, namespace: str, rules: Rules) -> bool:
 
 def _require_allowed(key: str, namespace: str, rules: Rules) -> None:
     name, _ = split_key(key)
-    if not _is_allowed(name, namespace, rules):
+    if not is_allowed(name, namespace, rules):
         raise Refusal(
             Reason.ANNOTATION,
             f"{key[:128]!r} is not allowed in the namespace {namespace[:64]!r}",

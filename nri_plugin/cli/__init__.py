@@ -22,6 +22,7 @@ SUMMARIES = {
     "status": "Show who holds which CPUs.",
     "events": "Show what happened.",
     "explain": "Say why a container has its CPUs, or was refused.",
+    "noise": "Show what else runs on a container's CPUs.",
     "plan": "Show what pods would get on this node now.",
     "keep": "Name CPUs that a shrink must leave to a container.",
     "doctor": "Check that this node is set up correctly.",

@@ -18,16 +18,21 @@ Answer = dict[str, Any]
 
 
 def find_run_dir(config_path: Path | None) -> Path:
+    return find_paths(config_path).run_dir
+
+
+def find_paths(config_path: Path | None) -> schema.Config:
+    """Return a config in which at least the paths are the daemon's."""
     try:
-        return schema.load_config(config_path).run_dir
+        return schema.load_config(config_path)
     except UserError as error:
         # A daemon that has rejected this config runs on, and is then most worth asking.
         path = config_path or schema.DEFAULT_PATH
-        run_dir = schema.paths_from(schema.read_settings(path), path).run_dir
-        if not run_dir.exists():
+        paths = schema.paths_from(schema.read_settings(path), path)
+        if not paths.run_dir.exists():
             raise
         echo_warning(str(error))
-        return run_dir
+        return paths
 
 
 def _three_names(context: click.Context, parameter: click.Parameter, value: str) -> str:

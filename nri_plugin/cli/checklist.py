@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
-import textwrap
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import click
 
+from nri_plugin.cli.options import wrapped
 from nri_plugin.setup.checks.finding import Finding, Verdict
 
 if TYPE_CHECKING:
@@ -22,19 +21,14 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="Show the steps. C
 def print_findings(findings: Mapping[str, Finding]) -> None:
     for name, finding in findings.items():
         verdict = click.style(f"{finding.verdict.upper():<4}", _COLOURS[finding.verdict], bold=True)
-        first, *rest = _wrapped(finding.detail, 21)
+        first, *rest = wrapped(finding.detail, 21)
         click.echo(f"{verdict}  {name:<13}  {first}")
         for line in rest:
             click.echo(" " * 21 + line)
         for line in finding.fix.splitlines():
             # Lines to paste stay whole.
-            for part in [line] if line.startswith(" ") else _wrapped(line, 6):
+            for part in [line] if line.startswith(" ") else wrapped(line, 6):
                 click.echo(" " * 6 + part)
-
-
-def _wrapped(text: str, indent: int) -> list[str]:
-    width = max(min(shutil.get_terminal_size().columns, 100) - indent, 30)
-    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def take_steps(steps: Iterable[SetupStep], dry_run: bool) -> None:

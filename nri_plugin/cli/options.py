@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import shutil
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,6 +40,12 @@ def complete_machine(
 
     names = [CompletionItem(name) for name in bundled_machines() if name.startswith(typed)]
     return names or [CompletionItem(typed, type="file")]
+
+
+def wrapped(text: str, indent: int) -> list[str]:
+    """Break text into lines that fit the terminal after `indent` columns."""
+    width = max(min(shutil.get_terminal_size().columns, 100) - indent, 30)
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def echo_warning(text: str) -> None:

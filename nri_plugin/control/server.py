@@ -15,6 +15,7 @@ import msgspec
 from nri_plugin.control.client import MAX_REQUEST_BYTES, SOCKET_NAME, socket_address
 from nri_plugin.control.explain import explain
 from nri_plugin.control.lookup import look_up, require_active
+from nri_plugin.control.noise import circumstances
 from nri_plugin.control.plan import plan
 from nri_plugin.control.rows import Report
 from nri_plugin.control.status import status
@@ -50,6 +51,10 @@ class Explain(_Request):
     subject: str
 
 
+class Noise(_Request):
+    subject: str
+
+
 class Keep(_Request):
     subject: str
     cpus: str
@@ -60,7 +65,7 @@ class Plan(_Request):
     """Each is decoded in its own slice."""
 
 
-Request = Status | Events | Explain | Keep | Plan
+Request = Status | Events | Explain | Noise | Keep | Plan
 
 
 def _listen(run_dir: Path) -> socket.socket:
@@ -125,6 +130,8 @@ class Control:
             case Explain():
                 await self._monitor.record_waiting()
                 return await explain(engine, self._locator, history, request.subject)
+            case Noise():
+                return circumstances(engine, request.subject)
             case Keep():
                 return _keep(engine, request)
             case Plan():

@@ -16,6 +16,7 @@ ORDER = (
     "api",
     "faults",
     "partitions",
+    "noise",
     "examples",
     "setup",
     "boot",
