@@ -14,13 +14,15 @@ BLOCK = 16
 """Free CPUs that serve a large request or a large growth, if they lie together."""
 MOSTLY = 0.75
 """A domain with this share free counts as a block too: it will soon be one."""
+VAST = 4 * BLOCK
+"""The CPUs of an L3 that holds many containers, large and small."""
 LAST_FEW = 4
 """Free CPUs of a node that still spare most small growths a move to the next."""
 
 Fit = tuple[int, int, int, CpuMask]
 """A place with enough free CPUs, which sorts best first.
 
-The span of its nodes; its room; the room of its nodes, or 0 where that is not to count; its CPUs.
+The span of its nodes; its room, or 0 where that is not to count; what breaks a tie; its CPUs.
 """
 
 
@@ -71,7 +73,12 @@ def _in_one_l3(tables: Tables, candidates: list[NodeMask], free: CpuMask, count:
         # Of unused L3s, one in the fullest node goes first: the others stay side by side.
         span, in_nodes = tables.span(nodes), (tables.cpus_of(nodes) & free).bit_count()
         for l3 in tables.l3s_of(nodes):
-            if (room := (cpus := l3 & free).bit_count()) >= count:
+            if (room := (cpus := l3 & free).bit_count()) < count:
+                continue
+            if count <= BLOCK and (size := l3.bit_count()) >= VAST and room < MOSTLY * size:
+                # Small containers gather in the first, so that the others free large blocks.
+                fits.append((span, 0, l3 & -l3, cpus))
+            else:
                 fits.append((span, room, in_nodes if cpus == l3 else 0, cpus))
     return fits
 

@@ -34,3 +34,9 @@ def test_room_left_for_resized_containers_keeps_more_growth_in_its_l3(machine):
 def test_growth_that_may_move_seldom_leaves_its_l3(machine):
     counts = measure(machine, ALIGNED, replace(STANDARD, elastic=placement.ELASTIC, retain=False))
     assert percent(counts, "left L3", "grown") <= placement.MOVING_TARGET
+
+
+def test_large_pods_on_two_vast_l3s_are_no_wider_than_under_kubelets_first_fit():
+    (large,) = (each for each in placement.WORKLOADS if each.name == "large pods")
+    ours, theirs = (measure("xeon-2s-128", rules, large) for rules in (ALIGNED, KUBELET_AT_BEST))
+    assert ours["wide"] <= theirs["wide"]
