@@ -9,7 +9,8 @@ from typing import NamedTuple, cast
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.choice import Choice
 from nri_plugin.allocation.probe import Probe
-from nri_plugin.allocation.published import PublishedNode
+from nri_plugin.allocation.published import PublishedNode, read_node, write_node
+from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.whole_pod import PodPlan, plan_pod
 from nri_plugin.allocation.workload import PodSpec
@@ -59,6 +60,11 @@ def counting(
     if not (choice and _is_free(node, choice)):
         choice = forecast(node, spec, shape, choice).choice
     return node.with_pod(spec.uid, choice.share) if choice.grants else node
+
+
+def empty_node(rules: Rules) -> PublishedNode:
+    """Return what a node with these rules publishes while it has no pods."""
+    return read_node(write_node(Books(rules, cast(Probe, _NoHost())), "active"))
 
 
 def _is_free(node: PublishedNode, choice: Choice) -> bool:

@@ -12,6 +12,7 @@ from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.manifests.field import Field
+from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.manifests.shape import shape_of
 from nri_plugin.manifests.spec import read_pod
 from nri_plugin.manifests.templates import Template
@@ -96,12 +97,16 @@ def _is_granted(pod: _Pod) -> bool:
 
 @lru_cache(maxsize=64)  # Most changes to a pod leave its spec alone, and replicas share theirs.
 def _read_spec(spec: bytes) -> tuple[PodShape, Qos] | None:
-    template = Template(Field(None, ""), Field(msgspec.json.decode(spec), ""), 1)
     try:
-        manifest = read_pod(template, "", "")
+        manifest = manifest_of(spec)
     except UserError:
         return None
     return shape_of(manifest), manifest.qos
+
+
+def manifest_of(spec: bytes) -> PodManifest:
+    """Read the JSON of `SpecFields` as a nameless pod, or raise UserError."""
+    return read_pod(Template(Field(None, ""), Field(msgspec.json.decode(spec), ""), 1), "", "")
 
 
 class _Resources(TypedDict, total=False):
@@ -116,7 +121,7 @@ class _Container(TypedDict, total=False):
     resizePolicy: list[dict[str, str]]
 
 
-class _Spec(TypedDict, total=False):
+class SpecFields(TypedDict, total=False):
     initContainers: list[_Container]
     containers: list[_Container]
     resources: _Resources
@@ -147,5 +152,5 @@ class _Status(msgspec.Struct, frozen=True, rename="camel"):
 
 class _Pod(msgspec.Struct):
     metadata: _Metadata
-    spec: _Spec
+    spec: SpecFields
     status: _Status = _Status()

@@ -49,7 +49,7 @@ class Cluster:
         self.node_name = ""
         self._numbers = itertools.count()
         self._etcd = self._server = None
-        self.port, self._etcd_port, self._peer_port = _free_ports(3)
+        self.port, self._etcd_port, self._peer_port = free_ports(3)
         self.url = f"https://127.0.0.1:{self.port}"
         self.ca = self._openssl("ca", "/CN=test-ca", "-addext=keyUsage=keyCertSign")
         self._serving = self.certificate("/CN=server", "subjectAltName=IP:127.0.0.1")
@@ -261,7 +261,7 @@ def pod_object(manifest, node_name):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def _free_ports(count):
+def free_ports(count):
     with ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
