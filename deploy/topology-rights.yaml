@@ -34,7 +34,7 @@ metadata: {name: nri-cpuset-nodes-topology}
 rules:
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
-    verbs: [list, watch, create, update, delete]
+    verbs: [get, list, watch, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

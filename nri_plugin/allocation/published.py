@@ -30,13 +30,14 @@ from nri_plugin.topology.cpuset import EMPTY, LIMIT, CpuSet, NodeSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 
 FORMAT = "1"
-FORMAT_ATTRIBUTE = "nri-cpuset/format"
+PREFIX = "nri-cpuset/"
+FORMAT_ATTRIBUTE = f"{PREFIX}format"
 MAX_ATTRIBUTE_LENGTH = 256 << 10
 MAX_REFUSED = 100
 MAX_THREADS_PER_CORE = 16
 
-_MACHINE, _RULES, _ROOM = "nri-cpuset/machine", "nri-cpuset/rules", "nri-cpuset/room"
-_PODS, _REFUSED = "nri-cpuset/pods", "nri-cpuset/refused"
+_MACHINE, _RULES, _ROOM = f"{PREFIX}machine", f"{PREFIX}rules", f"{PREFIX}room"
+_PODS, _REFUSED = f"{PREFIX}pods", f"{PREFIX}refused"
 _KINDS_KEPT = 256
 """How many different machines, and rules, are read only once for all the nodes that have them."""
 

@@ -14,6 +14,8 @@ from nri_plugin.config import values
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.userfile import is_absent, read_bounded
 from nri_plugin.config.yamlfile import OnRepeat, read_mapping
+from nri_plugin.errors import UserError
+from nri_plugin.parsing import parse_duration
 from nri_plugin.placement.policy import Policy, Scope, Strategy, TopologyPolicy
 from nri_plugin.placement.resources import Booking
 from nri_plugin.topology.cpuset import CpuSet
@@ -56,6 +58,9 @@ class Config:
     kubeconfig: Path | str | None = None
     """SERVICE_ACCOUNT, or a file by the host's name for it, since its links may change."""
     node_name: str = ""
+    publish_topology: bool = False
+    evict_refused_after: float = 0.0
+    """In seconds, or 0 for never."""
     state_dir: Path = Path("/var/lib/nri-cpuset")
     run_dir: Path = Path("/run/nri-cpuset")
     metrics_address: tuple[str, int] | None = ("127.0.0.1", 9437)
@@ -102,6 +107,14 @@ def _node_name(value: object) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", name):
         raise ValueError(f"expected a name that `kubectl get nodes` shows, not {name[:80]!r}")
     return name
+
+
+def _eviction_delay(value: object) -> float:
+    if (text := values.text(value)).casefold() in ("off", "false"):
+        return 0.0
+    if (seconds := parse_duration(text, "5m, or off")) < 1:
+        raise ValueError(f"expected at least 1s, or off, not {text!r}")
+    return seconds
 
 
 _BY_AMOUNT = Key(
@@ -181,6 +194,8 @@ KEYS: Mapping[str, Key] = {
         example="/etc/kubernetes/kubelet.conf",
     ),
     "nodeName": Key(_node_name, "node_name", needs_restart=True),
+    "publishTopology": Key(values.boolean, "publish_topology", needs_restart=True),
+    "evictRefusedAfter": Key(_eviction_delay, "evict_refused_after"),
     "stateDir": Key(values.path, "state_dir", needs_restart=True),
     "runDir": Key(values.path, "run_dir", needs_restart=True),
     "metricsAddress": Key(
@@ -246,6 +261,9 @@ def config_from(content: Mapping[str, object], path: Path, host_root: Path = Pat
         if name.startswith("policy.")
     }
     fields |= _paths({"host_root": host_root} | fields, path.absolute().parent)
+    for name in ("publishTopology", "evictRefusedAfter"):
+        if fields.get(KEYS[name].field) and "kubeconfig" not in fields:
+            raise UserError(f"{path}: {name} needs the Kubernetes API, so set kubeconfig too")
     return Config(**fields, policy=Policy(**policy), source=str(path))
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from nri_plugin.allocation import lifecycle, recovery, resize, whole_pod
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.choice import Choice
 from nri_plugin.allocation.keep import set_keep
 from nri_plugin.allocation.new_rules import change_rules
 from nri_plugin.allocation.outcome import Outcome, conclude
@@ -112,6 +113,11 @@ class Engine:
         return self.step(
             lambda books: resize.request(books, container, asked, hints), carries_updates=True
         )
+
+    def promise(self, uid: str, choice: Choice | None) -> None:
+        """Note the scheduler's choice for a pod, or its end. It grants nothing, so is no step."""
+        others = {key: each for key, each in self.books.choices.items() if key != uid}
+        self.books.choices = {**others, uid: choice} if choice else others
 
     def stop(self, container_id: str) -> Outcome:
         return self.step(lambda books: lifecycle.stop(books, container_id), carries_updates=True)[1]

@@ -14,6 +14,10 @@ class ApiHealth:
     """Pods whose spec was not there in time for a reply."""
     recently_late_pods: int = 0
     """Those of the last 15 minutes."""
+    topology_published: bool = False
+    """The node's NodeResourceTopology is ours, and its latest write did not fail."""
+    topology_writes: int = 0
+    evicted_pods: int = 0
 
 
 @dataclass(slots=True)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from nri_plugin.kube.connection import Connection
 
+FIELD_MANAGER = "nri-cpuset"
 PAGE = 10
 WATCH_S = 25
 """A watch is renewed after one to two times this, before a load balancer cuts it for being idle.
@@ -107,6 +108,11 @@ class Api:
         async with self._using(doing, harmless=_ABOUT_THE_OBJECT) as connection:
             yield connection.client
 
+    async def request(self, doing: str, method: str, path: str, body: object = None) -> bytes:
+        """Make a request that lightkube has no call for, as `client` would. A PATCH is a merge."""
+        async with self._using(doing, harmless=_ABOUT_THE_OBJECT) as connection:
+            return await connection.send(method, path, body)
+
     async def watch(
         self,
         resource: Resource[_T],
@@ -138,7 +144,7 @@ class Api:
                         "timeoutSeconds": seconds,
                     }
                     async with connection.lines(resource.path, query, seconds) as lines:
-                        self._succeeded(resource.watching)
+                        self.succeeded(resource.watching)
                         async for line in lines:
                             version = _apply(line, resource, on_change)
                             await asyncio.sleep(0)
@@ -173,7 +179,7 @@ class Api:
         except (ApiFailure, *FAILURES) as error:
             failure = error if isinstance(error, ApiFailure) else ApiFailure(*explain(error))
             if failure.status in harmless:
-                self._succeeded(doing)
+                self.succeeded(doing)
             else:
                 self.failed(doing, str(failure))
             # A certificate that TLS rejects can look like any other broken connection.
@@ -181,7 +187,7 @@ class Api:
                 self._connection = None
             raise failure from None
         else:
-            self._succeeded(doing)
+            self.succeeded(doing)
         finally:
             connection.users -= 1
             if not connection.users and connection is not self._connection:
@@ -195,7 +201,7 @@ class Api:
                 except (UserError, OSError) as error:
                     self.failed(_CREDENTIALS, str(error))
                     await asyncio.sleep(_CREDENTIALS_POLL_S)
-            self._succeeded(_CREDENTIALS)
+            self.succeeded(_CREDENTIALS)
             return self._connection
 
     def _load(self) -> Connection:
@@ -221,7 +227,8 @@ class Api:
             _TROUBLE_LASTS_S, self.health.troubles.pop, doing, None
         )
 
-    def _succeeded(self, doing: str) -> None:
+    def succeeded(self, doing: str) -> None:
+        """End the trouble of this name, if there is one."""
         if self.health.troubles.pop(doing, None) is not None:
             self._lapses.pop(doing).cancel()
             log.info("Kubernetes API, %s: it works now", doing)

@@ -16,6 +16,7 @@ from lightkube.config.models import Cluster, User
 
 from nri_plugin.config.kubeconfig import Login
 from nri_plugin.errors import UserError
+from nri_plugin.kube.api import FIELD_MANAGER
 
 TIMEOUT_S = 10.0
 FAILURES = (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError)
@@ -47,7 +48,7 @@ class Connection:
             self.client = AsyncClient(
                 config,
                 timeout=timeout,
-                field_manager="nri-cpuset",
+                field_manager=FIELD_MANAGER,
                 trust_env=False,
                 transport=transport,
             )
@@ -65,6 +66,16 @@ class Connection:
     async def get(self, path: str, query: Mapping[str, str | int]) -> bytes:
         async with asyncio.timeout(3 * TIMEOUT_S):
             response = await self._http.get(path, params=query)
+        await _check(response)
+        return response.content
+
+    async def send(self, method: str, path: str, body: object) -> bytes:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        # The server names a field's manager after the user agent.
+        headers = {"Content-Type": kind, "User-Agent": FIELD_MANAGER}
+        content = None if body is None else msgspec.json.encode(body)
+        async with asyncio.timeout(3 * TIMEOUT_S):
+            response = await self._http.request(method, path, content=content, headers=headers)
         await _check(response)
         return response.content
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 
 import msgspec
 
+from nri_plugin.allocation.choice import CHOICE_ANNOTATION, MAX_CHOICE_LENGTH
 from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
@@ -48,6 +49,8 @@ class KnownPod:
     cpus_annotation: str | None
     gated: bool
     """Whether CONDITION is one of its readiness gates."""
+    choice: str = ""
+    """CHOICE_ANNOTATION, while the pod is pending."""
 
 
 class Sighting(NamedTuple):
@@ -55,6 +58,8 @@ class Sighting(NamedTuple):
     """The one that NRI shows."""
     pod: KnownPod | None
     """None if its spec cannot be read."""
+    past_pending: tuple[str, str] | None = None
+    """Its namespace and name, once it has left the phase Pending."""
 
 
 def is_static(uid: str) -> bool:
@@ -71,8 +76,9 @@ def read_sighting(data: msgspec.Raw) -> Sighting:
     uid = notes.hash if is_mirror else metadata.uid
     spec = msgspec.json.encode(pod.spec)
     read = _read_spec(spec) if len(spec) <= MAX_SPEC_BYTES else None
+    past_pending = None if pod.status.phase == "Pending" else (metadata.namespace, metadata.name)
     if not read:
-        return Sighting(uid, None)
+        return Sighting(uid, None, past_pending)
     shape, qos = read
     known = KnownPod(
         metadata.uid,
@@ -85,8 +91,9 @@ def read_sighting(data: msgspec.Raw) -> Sighting:
         condition=next((each for each in pod.status.conditions if each.type == CONDITION), None),
         cpus_annotation=notes.cpus,
         gated={"conditionType": CONDITION} in pod.spec.get("readinessGates", ()),
+        choice="" if past_pending or len(notes.choice) > MAX_CHOICE_LENGTH else notes.choice,
     )
-    return Sighting(uid, known)
+    return Sighting(uid, known, past_pending)
 
 
 def _is_granted(pod: _Pod) -> bool:
@@ -133,6 +140,7 @@ class _Annotations(msgspec.Struct, frozen=True):
     hash: str = msgspec.field(name="kubernetes.io/config.hash", default="")
     mirror: str | None = msgspec.field(name="kubernetes.io/config.mirror", default=None)
     cpus: str | None = msgspec.field(name=CPUS_ANNOTATION, default=None)
+    choice: str = msgspec.field(name=CHOICE_ANNOTATION, default="")
 
 
 class _Metadata(msgspec.Struct, rename="camel"):

@@ -30,6 +30,7 @@ class Pods:
         self._sightings: dict[str, Sighting] = {}
         """By the API's uid."""
         self._subscribers: list[Callable[[str], None]] = []
+        self._listeners: list[Callable[[], None]] = []
         self._given_up: dict[str, None] = {}
         """The latest uids that are not worth a wait, oldest first."""
         self._lagging = False
@@ -43,6 +44,14 @@ class Pods:
     def subscribe(self, callback: Callable[[str], None]) -> None:
         """Have `callback` told the uid of each pod that comes into `known`, changes, or goes."""
         self._subscribers.append(callback)
+
+    def on_news(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called whenever the server has told of any pod, known or not."""
+        self._listeners.append(callback)
+
+    def past_pending(self) -> list[tuple[str, str]]:
+        """List the namespace and name of every pod that is no longer pending, finished or not."""
+        return [each.past_pending for each in self._sightings.values() if each.past_pending]
 
     async def run(self) -> None:
         await self._api.ready()
@@ -105,6 +114,8 @@ class Pods:
         for uid in changed:
             for callback in self._subscribers:
                 callback(uid)
+        for listener in self._listeners:
+            listener()
 
     def _refresh(self, uid: str) -> bool:
         """Bring one entry of `known` up to date, and return whether it changed."""

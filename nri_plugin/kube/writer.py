@@ -69,6 +69,24 @@ class Writer:
         await asyncio.sleep(GAP_S)
         return True
 
+    async def mark_disrupted(self, pod: KnownPod, version: str, reason: str, message: str) -> None:
+        """Set the condition by which a Job tells an eviction from a failure.
+
+        It fails if the pod has changed since its resource `version`.
+        """
+        condition = {
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": _timestamp(time.time()),
+        }
+        patch = {"metadata": {"resourceVersion": version}, "status": {"conditions": [condition]}}
+        async with self._api.client("writing pods' status") as client:
+            from lightkube.resources.core_v1 import Pod
+
+            await client.patch(Pod.Status, pod.name, patch, namespace=pod.namespace)
+
     async def record(self, uid: str, pod: KnownPod | None, series: Series) -> None:
         """Create the Event about the pod, or else the node, or bring its count up to date."""
         note, is_new = series.note, not series.written

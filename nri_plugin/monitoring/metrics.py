@@ -40,6 +40,7 @@ GAUGES = {
     "history_failing": "1 if the event history cannot be written.",
     "config_rejected": "1 if the last reload failed, and the config before it is in force.",
     "api_failing": "1 if the Kubernetes API cannot be reached, or refuses us.",
+    "topology_published": "1 if the node's NodeResourceTopology is ours and can be written.",
     "build_info": "The versions of the daemon, Python and the runtime.",
 }
 
@@ -88,6 +89,15 @@ def _api(health: ApiHealth) -> Iterator[Metric]:
     )
     yield CounterMetricFamily(
         f"{NAMESPACE}_api_late_pods", "Pods whose spec was not there in time.", health.late_pods
+    )
+    yield _gauge("topology_published", health.topology_published)
+    yield CounterMetricFamily(
+        f"{NAMESPACE}_topology_writes",
+        "Writes of the NodeResourceTopology.",
+        health.topology_writes,
+    )
+    yield CounterMetricFamily(
+        f"{NAMESPACE}_evicted_pods", "Pods deleted for evictRefusedAfter.", health.evicted_pods
     )
 
 

@@ -17,6 +17,13 @@ _NO_LOCALITY = "Resources cannot be allocated with Topology locality"
 _MAKE_ROOM = "lower the request, or remove a pod with exclusive CPUs from this node"
 
 
+def is_lack_of_room(reason: Reason, advice: str) -> bool:
+    """Whether a new container that was refused so could start on a node with more room."""
+    if reason is Reason.SMT:
+        return advice == _MAKE_ROOM
+    return reason in (Reason.NOT_ENOUGH_CPUS, Reason.NOT_ENOUGH_MEMORY, Reason.TOPOLOGY)
+
+
 def _too_few(count: int, available: int) -> str:
     return f"not enough cpus available to satisfy request: requested={count}, available={available}"
 

@@ -62,6 +62,11 @@ def test_kubelets_settings_can_be_pasted():
     [
         ("# nothing", {}),
         ("placement:", {}),
+        ("evictRefusedAfter: off", {}),
+        (
+            "{kubeconfig: /k, evictRefusedAfter: 1m30s, publishTopology: true}",
+            {"kubeconfig": Path("/k"), "evict_refused_after": 90, "publish_topology": True},
+        ),
         ("memoryManagerPolicy: ''", {}),
         ("memoryManagerPolicy: None", {}),
         ("reservedSystemCPUs: ''", {}),
@@ -140,6 +145,9 @@ def test_host_root_prefixes_kubelets_paths_but_not_our_own():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("publishTopology: true", "publishTopology needs the Kubernetes API"),
+        ("evictRefusedAfter: 300", "evictRefusedAfter: '300' is not a duration such as 5m"),
+        ("evictRefusedAfter: 0s", "evictRefusedAfter: expected at least 1s, or off"),
         ("reservedCPUs: 0", "unknown key 'reservedCPUs'; did you mean 'reservedSystemCPUs'"),
         ("placement: alinged", "placement: unknown value 'alinged'; did you mean 'aligned'"),
         ("placement: [aligned]", "placement: expected one value, not a list"),

@@ -20,7 +20,6 @@ from tests.lab.processes import cpulist
 pytestmark = pytest.mark.lab
 
 PAGES_WITH_OWN_TEST = ("README.md", "resizing.md", "install.md")
-TEN_MINUTES_LATER = 'nri-cpuset() { command nri-cpuset "$@" | jq ".time += 601"; }'
 
 
 def on_page(page):
@@ -89,12 +88,10 @@ def test_the_first_pod_and_the_questions_about_it(node):
         (big,) = node.create(manifest("big", 10, annotations=strict))
         big.refusal()
 
-        (eviction,) = [each for each in others if "kubectl delete" in each.script]
-        said = "".join(run(node, each) for each in others if each is not eviction)
+        said = "".join(run(node, each) for each in others)
         assert "default/db/app 2-3\n" in said
         assert "default/big/app is refused" in said
         assert '"cpuIds"' in said
-        assert re.findall(r'"(\w+)" deleted', run(node, eviction, TEN_MINUTES_LATER)) == ["big"]
 
 
 def test_resizing(node):
