@@ -202,16 +202,22 @@ class Handlers:
         self, pod: PodSpec, spec: ContainerSpec, size: Size, has: Grant, share: float = _FOR_HINTS
     ) -> DeviceHints:
         """Find out where the container's devices are, if that matters."""
-        policy = self._engine.books.rules.policy
-        if not needs_hints(policy, pod, size, has):
-            return NO_HINTS
-        near = near_for(policy, pod, spec.name)
-        if (known := self._locator.known(pod, spec, near)) is not None:
+        if (known := self._known_hints(pod, spec, size, has)) is not None:
             return known
+        near = near_for(self._engine.books.rules.policy, pod, spec.name)
         try:
             return await self._locator.find(pod, spec, near, self._timeout * share)
         except Refusal as refusal:
             return DeviceHints(refusal=refusal)
+
+    def _known_hints(
+        self, pod: PodSpec, spec: ContainerSpec, size: Size, has: Grant
+    ) -> DeviceHints | None:
+        """Return the container's hints, or None if they have to be waited for."""
+        policy = self._engine.books.rules.policy
+        if not needs_hints(policy, pod, size, has):
+            return NO_HINTS
+        return self._locator.known(pod, spec, near_for(policy, pod, spec.name))
 
     async def _hints_for_pod(
         self, pod: PodSpec, first: ContainerSpec, shape: PodShape
@@ -219,8 +225,14 @@ class Handlers:
         """Find the devices of every container, as far as they are known before it is created."""
         specs = {each.name: ContainerSpec("", each.name, each.size) for each in shape.containers}
         specs[first.name] = first
-        searches = (self._hints(pod, spec, spec.size, NO_GRANT) for spec in specs.values())
-        return dict(zip(specs, await asyncio.gather(*searches), strict=True))
+        hints, searches = {}, {}
+        for name, spec in specs.items():
+            # A search is a task, which costs more than placing the container does.
+            if (known := self._known_hints(pod, spec, spec.size, NO_GRANT)) is None:
+                searches[name] = self._hints(pod, spec, spec.size, NO_GRANT)
+            else:
+                hints[name] = known
+        return hints | dict(zip(searches, await asyncio.gather(*searches.values()), strict=True))
 
     async def _hints_for_unplaced(
         self, pods: dict[str, PodSpec], specs: list[ContainerSpec]
