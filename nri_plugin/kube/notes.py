@@ -60,7 +60,9 @@ def is_worth_telling(event: Event) -> bool:
 
 def likeness(event: Event) -> Hashable:
     subject = event.subject
-    container = subject.container if isinstance(subject, ContainerRef) else ""
+    # A pod waits as a whole, so kubelet has each of its app containers refused for the same cause.
+    of_pod = event.kind is Kind.REFUSED
+    container = subject.container if isinstance(subject, ContainerRef) and not of_pod else ""
     return event.kind, event.reason, container, event.cpus
 
 

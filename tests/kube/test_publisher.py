@@ -154,6 +154,18 @@ def test_refusals_are_folded_and_a_refused_resize_leaves_the_condition_true(clus
     shows(cluster, waiting, "True", "Pinned")
 
 
+def test_a_pod_that_waits_whole_costs_one_event_for_all_its_containers(cluster, node):
+    before, blocker = len(cluster.writes()), node.run(make_pod("blocker", 8))
+    pod = run(cluster, node, make_pod("big", {"a": 1, "b": 1, "c": 0.5, "large": 8}))
+    shows(cluster, pod, "False", "NotEnoughCPUs")
+    blocker.delete()
+    pod.start()
+    shows(cluster, pod, "True", "Pinned")
+    wait_until(lambda: "CPUsPinned" in [each["reason"] for each in events(cluster, pod)])
+    assert sorted(each["reason"] for each in events(cluster, pod)) == ["CPUsPinned", "CPUsRefused"]
+    assert len(cluster.writes()) - before <= 5
+
+
 def test_a_notice_is_an_event_and_no_warning(cluster, node):
     pod = run(cluster, node, make_pod("db", 4, annotations={"nri-cpuset/scale-down-delay": "60s"}))
     assert not pod.resize(cpus=2)
