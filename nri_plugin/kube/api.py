@@ -99,13 +99,15 @@ class Api:
         await self._connect()
 
     @asynccontextmanager
-    async def client(self, doing: str = "writing") -> AsyncIterator[AsyncClient]:
+    async def client(
+        self, doing: str = "writing", *, harmless: tuple[int, ...] = _ABOUT_THE_OBJECT
+    ) -> AsyncIterator[AsyncClient]:
         """Wait for credentials, and yield a client. A request that fails raises ApiFailure.
 
         The failure is a trouble under the name `doing`, until a block of that name succeeds.
-        One that concerns only its object (404, 409 or 422) is none.
+        One with a `harmless` status is none: by default, one that concerns only its object.
         """
-        async with self._using(doing, harmless=_ABOUT_THE_OBJECT) as connection:
+        async with self._using(doing, harmless) as connection:
             yield connection.client
 
     async def request(self, doing: str, method: str, path: str, body: object = None) -> bytes:

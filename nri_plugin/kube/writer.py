@@ -125,7 +125,8 @@ class Writer:
     async def label(self, *, active: bool) -> None:
         """Set the node's label, unless it is right already."""
         value = "true" if active else "false"
-        async with self._api.client("labelling the node") as client:
+        # A missing Node is the only sign of a wrong name, where we may watch any node's pods.
+        async with self._api.client("labelling the node", harmless=()) as client:
             from lightkube.resources.core_v1 import Node
 
             metadata = (await client.get(Node, self._api.node_name)).metadata

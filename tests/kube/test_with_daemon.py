@@ -50,6 +50,17 @@ def test_a_forbidding_server_is_shown_and_pods_are_pinned(make_node, cluster):
     wait_until(lambda: "watching pods" not in status(node)["api"]["troubles"])
 
 
+def test_a_node_name_that_the_cluster_lacks_is_shown(make_node, cluster):
+    """A service account may watch any node's pods, so a wrong name only finds none."""
+    everything = [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]
+    kubeconfig = cluster.service_account_kubeconfig(everything)
+    node = make_node(config={"kubeconfig": str(kubeconfig), "nodeName": "misnamed"})
+    wait_until(lambda: metric(node, "api_failing"))
+    finding = doctor(node)
+    assert 'nodes "misnamed" not found' in finding["detail"]
+    assert (finding["verdict"], "nodeName" in finding["fix"]) == ("warn", True)
+
+
 def test_the_spec_reaches_the_reply(make_node, cluster):
     """Only the spec can tell that the first container, which fits, is of a pod that does not."""
     node = make_node(config=cluster.settings())

@@ -24,7 +24,8 @@ def access(node: NodeFacts) -> Finding:
     health = node.status.get("api")
     if health and health["troubles"]:
         troubles = "; ".join(f"{doing}: {why}" for doing, why in health["troubles"].items())
-        return warn(printable(troubles), f"The daemon keeps trying. {_MANUAL}")
+        fix = "The daemon keeps trying. If the server answers, check that nodeName is the node's."
+        return warn(printable(troubles), f"{fix} {_MANUAL}")
     if isinstance(kubeconfig, Path) and (finding := _judge_file(node, kubeconfig)):
         return finding
     if "error" in node.status:
