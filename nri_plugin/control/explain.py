@@ -39,7 +39,7 @@ async def explain(engine: Engine, locator: Locator, history: History, subject: s
     elif refusal:
         report["state"] = "refused"
     elif hold:
-        report |= {"state": "held", "cpus": str(hold.grant.cpus), "why": hold.why}
+        report |= {"state": "held", "cpus": str((hold.whole or hold).grant.cpus), "why": hold.why}
     elif not engine.mode.enforcing:
         require_active(engine.mode)  # The books are empty, and it may well be running.
     elif not events:

@@ -28,6 +28,8 @@ def look_up(books: Books, subject: str) -> Named:
     live = {str(each.ref): each for pod in pods for each in pod.containers.values()}
     refused = {str(each.ref): each for pod in pods for each in pod.refused.values()}
     held = {str(pod.ref(claim.name)): claim for claim, pod in books.holds.items()}
+    # An init container may have borrowed all of a hold's CPUs.
+    held |= {str(pod.ref(c.name)): c for pod in pods for c in pod.claims.values() if c.whole}
     alike = " or ".join([each for each in live | refused if each != subject][:_SUGGESTED])
     hint = f"did you mean {alike}?" if alike else "`nri-cpuset status --all` lists them"
     error = UserError(printable(f"no container {subject[:300]} runs on this node; {hint}"))

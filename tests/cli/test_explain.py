@@ -28,6 +28,14 @@ def test_an_exclusive_container_has_reasons_and_a_history(node):
     assert "no container default/never/app" in failure(node, "explain", "default/never/app")
 
 
+def test_cpus_that_an_init_container_has_borrowed_are_still_held(node):
+    db = node.run(make_pod("db", 2, init={"init": 15}))
+    cpus = db.cpus()
+    db.remove_containers()
+    assert db.start_container("init")
+    assert f"CPUs {cpus} are held for its start" in explained(node, "db")
+
+
 def test_first_reasons_outlast_a_restart_but_not_the_pod(node):
     def first_why():
         return ask(node.run_dir, "explain", subject="default/db/app")["first_why"]
