@@ -101,6 +101,8 @@ def explain(error: BaseException) -> tuple[int, str]:
     """Return the HTTP status of one of FAILURES, or 0, and what went wrong."""
     if isinstance(error, ApiError):
         status = error.response.status_code if error.response else error.status.code or 0
+        if status == 404 and not (error.status.details and error.status.details.name):
+            return status, "404: the server does not know this kind; is its definition installed?"
         return status, f"{status}: {error.status.message}"
     if isinstance(error, TimeoutError | httpx2.TimeoutException):
         return 0, "the server did not answer in time"

@@ -179,3 +179,15 @@ def test_the_server_is_verified_as_kubelet_verifies_it(cluster, monkeypatch):
     authority, kubeconfig = cluster.certificate("/CN=unrelated"), cluster.node_kubeconfig()
     kubeconfig.write_text(kubeconfig.read_text().replace(str(cluster.ca), str(authority)))
     asyncio.run(run())
+
+
+def test_a_missing_definition_is_told_from_a_missing_object(cluster):
+    async def failure(path):
+        api = api_for(cluster, kubeconfig=str(cluster.admin_kubeconfig))
+        with pytest.raises(ApiFailure) as caught:
+            await api.request("asking", "GET", path)
+        await api.close()
+        return str(caught.value)
+
+    assert "is its definition installed?" in asyncio.run(failure("/apis/example.com/v1/things"))
+    assert 'nodes "none" not found' in asyncio.run(failure("/api/v1/nodes/none"))
