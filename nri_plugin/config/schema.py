@@ -14,7 +14,6 @@ from nri_plugin.config import values
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.userfile import is_absent, read_bounded
 from nri_plugin.config.yamlfile import OnRepeat, read_mapping
-from nri_plugin.errors import UserError
 from nri_plugin.parsing import parse_duration
 from nri_plugin.placement.policy import Policy, Scope, Strategy, TopologyPolicy
 from nri_plugin.placement.resources import Booking
@@ -261,9 +260,6 @@ def config_from(content: Mapping[str, object], path: Path, host_root: Path = Pat
         if name.startswith("policy.")
     }
     fields |= _paths({"host_root": host_root} | fields, path.absolute().parent)
-    for name in ("publishTopology", "evictRefusedAfter"):
-        if fields.get(KEYS[name].field) and "kubeconfig" not in fields:
-            raise UserError(f"{path}: {name} needs the Kubernetes API, so set kubeconfig too")
     return Config(**fields, policy=Policy(**policy), source=str(path))
 
 

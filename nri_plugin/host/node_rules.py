@@ -92,7 +92,7 @@ def _reservation(config: Config) -> tuple[CpuSet, int, str]:
 
 
 def _check_fit(config: Config, machine: Machine, listed: CpuSet, count: int, reserver: str) -> None:
-    """Raise UserError if the config names CPUs or memory that the machine does not have."""
+    """Raise UserError if the config names what the node does not have."""
     present = present_cpus(config.host_root)
     source = config.source
     for key, named in (
@@ -106,6 +106,9 @@ def _check_fit(config: Config, machine: Machine, listed: CpuSet, count: int, res
             f"{reserver}: kubeReserved and systemReserved come to {count} CPUs, "
             f"but only {len(machine.online)} are online"
         )
+    if (config.publish_topology or config.evict_refused_after) and not config.kubeconfig:
+        key = "publishTopology" if config.publish_topology else "evictRefusedAfter"
+        raise UserError(f"{source}: {key} needs the Kubernetes API, so set kubeconfig too")
     if reason := conflict(config.policy, machine):
         raise UserError(f"{source}: {reason}")
 

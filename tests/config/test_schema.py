@@ -145,7 +145,6 @@ def test_host_root_prefixes_kubelets_paths_but_not_our_own():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("publishTopology: true", "publishTopology needs the Kubernetes API"),
         ("evictRefusedAfter: 300", "evictRefusedAfter: '300' is not a duration such as 5m"),
         ("evictRefusedAfter: 0s", "evictRefusedAfter: expected at least 1s, or off"),
         ("reservedCPUs: 0", "unknown key 'reservedCPUs'; did you mean 'reservedSystemCPUs'"),

@@ -145,3 +145,10 @@ def test_a_setting_that_does_not_fit_names_its_file(node, tmp_path, text, kubele
     with pytest.raises(UserError) as caught:
         read_rules(node(text, {KUBELET: kubelets}))
     assert str(caught.value).startswith(f"{tmp_path / blamed}: ")
+
+
+@pytest.mark.parametrize("setting", ["publishTopology: true", "evictRefusedAfter: 5m"])
+def test_what_needs_the_api_is_refused_without_credentials(node, setting):
+    with pytest.raises(UserError, match=f"{setting.partition(':')[0]} needs the Kubernetes API"):
+        read_rules(node(setting))
+    assert read_rules(node(f"{setting}\nkubeconfig: /kubelet.conf")).reserved

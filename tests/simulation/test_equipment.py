@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.errors import UserError
-from nri_plugin.simulation.equipment import equip
+from nri_plugin.simulation.equipment import equip, read_policy
 from nri_plugin.simulation.machine_file import load_machine
 
 
@@ -19,3 +19,9 @@ from nri_plugin.simulation.machine_file import load_machine
 def test_bad_equipment_is_explained(item, message):
     with pytest.raises(UserError, match=message):
         equip(load_machine("small-2s-12"), [item])
+
+
+def test_a_simulated_node_leaves_the_real_nodes_cluster_alone(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("{kubeconfig: /k, publishTopology: true, placement: kubelet}")
+    assert read_policy(config) == {"placement": "kubelet"}
