@@ -8,12 +8,15 @@ from typing import NamedTuple, cast
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.choice import Choice
+from nri_plugin.allocation.eligibility import near_for, needs_hints
+from nri_plugin.allocation.near import hints_among
 from nri_plugin.allocation.probe import Probe
-from nri_plugin.allocation.published import PublishedNode, read_node, write_node
+from nri_plugin.allocation.published import PublishedNode, Unreadable, read_node, write_node
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.shape import PodShape
+from nri_plugin.allocation.state import NO_GRANT
 from nri_plugin.allocation.whole_pod import PodPlan, plan_pod
-from nri_plugin.allocation.workload import PodSpec
+from nri_plugin.allocation.workload import DeviceHints, PodSpec
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import NOTHING
 
@@ -43,7 +46,7 @@ def forecast(
     books.taken, books.resized, books.used = node.taken, node.resized, dict(node.used)
     books.memory_groups = Counter(node.groups)
     books.choices = {spec.uid: preferred} if preferred else {}
-    plan = plan_pod(books, spec, shape, {})
+    plan = plan_pod(books, spec, shape, _hints(node, spec, shape))
     grants = {} if plan.refused else {each.shape.name: each.grant for each in plan.containers}
     return Forecast(plan, Choice.of(grants, shape))
 
@@ -65,6 +68,20 @@ def counting(
 def empty_node(rules: Rules) -> PublishedNode:
     """Return what a node with these rules publishes while it has no pods."""
     return read_node(write_node(Books(rules, cast(Probe, _NoHost())), "active"))
+
+
+def _hints(node: PublishedNode, spec: PodSpec, shape: PodShape) -> dict[str, DeviceHints]:
+    """Return the hints of `near`. Other devices are known only once kubelet has chosen them."""
+    policy = node.rules.policy
+    try:
+        return {
+            each.name: DeviceHints(hints_among(node.ports, names))
+            for each in shape.containers
+            if (names := near_for(policy, spec, each.name))
+            if needs_hints(policy, spec, each.size, NO_GRANT)
+        }
+    except Unreadable:
+        return {}
 
 
 def _is_free(node: PublishedNode, choice: Choice) -> bool:

@@ -120,7 +120,7 @@ def _limits(books: Books, choice: Choice) -> dict[str, Limit]:
 
 
 def _beside_devices(machine: Machine, choice: Choice, hints: Mapping[str, DeviceHints]) -> bool:
-    """Whether the choice suits the pod's devices, of which the scheduler knew nothing."""
+    """Whether the choice suits the pod's devices, which the scheduler may not have known."""
     return all(
         locality.nodes & _nodes(machine, grant)
         for name, grant in choice.grants.items()

@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 
 from nri_plugin.allocation.books import Books, adjusted, booked
 from nri_plugin.allocation.choice import MAX_NUMA_NODES, NodeId, Share, WrittenBooking
+from nri_plugin.allocation.near import Ports
 from nri_plugin.allocation.records import decode_cpus, encode, restore_booking, stored_booking
 from nri_plugin.allocation.room import count_unbooked_pages, room_for
 from nri_plugin.allocation.rules import Rules
@@ -34,10 +35,11 @@ PREFIX = "nri-cpuset/"
 FORMAT_ATTRIBUTE = f"{PREFIX}format"
 MAX_ATTRIBUTE_LENGTH = 256 << 10
 MAX_REFUSED = 100
+MAX_PORTS = 512
 MAX_THREADS_PER_CORE = 16
 
 _MACHINE, _RULES, _ROOM = f"{PREFIX}machine", f"{PREFIX}rules", f"{PREFIX}room"
-_PODS, _REFUSED = f"{PREFIX}pods", f"{PREFIX}refused"
+_PODS, _REFUSED, _PORTS = f"{PREFIX}pods", f"{PREFIX}refused", f"{PREFIX}ports"
 _KINDS_KEPT = 256
 """How many different machines, and rules, are read only once for all the nodes that have them."""
 
@@ -113,6 +115,7 @@ class PublishedNode:
     _pods: str
     """Left as text, since a fleet has very many pods and few are ever looked up."""
     _refused: str
+    _ports: str
     _since: Mapping[str, Share | None] = field(default_factory=dict)
     """The pods that have been put into the room, or taken out of it, since it was read."""
 
@@ -129,6 +132,11 @@ class PublishedNode:
     def refused(self) -> list[RefusedPod]:
         """The pods that it has refused longest. Raises Unreadable."""
         return _decode(_REFUSED, self._refused, list[RefusedPod])
+
+    @property
+    def ports(self) -> Ports:
+        """Where what `nri-cpuset/near` can name is. Raises Unreadable."""
+        return _read_ports(self._ports)
 
     def counts(self, uid: str) -> bool:
         """Whether the room already has this pod in it."""
@@ -166,7 +174,7 @@ class PublishedNode:
         )
 
 
-def write_node(books: Books, mode: str) -> dict[str, str]:
+def write_node(books: Books, mode: str, ports: Ports | None = None) -> dict[str, str]:
     """Return the attributes that describe a node. Equal books give equal text."""
     rules = books.rules
     room = _Room(
@@ -187,6 +195,7 @@ def write_node(books: Books, mode: str) -> dict[str, str]:
         _ROOM: _encode(room),
         _PODS: _encode(dict(sorted(pods.items()))),
         _REFUSED: _encode(list(islice(_refused(books), MAX_REFUSED))),
+        _PORTS: _encode(dict(islice((ports or {}).items(), MAX_PORTS))),
     }
 
 
@@ -207,7 +216,7 @@ def read_node(attributes: Mapping[str, str]) -> PublishedNode:
             f"its NodeResourceTopology has format {version[:20]!r}, and this version of nri-cpuset "
             f"reads format {FORMAT}; run the same version on both sides"
         )
-    for name in (_MACHINE, _RULES, _ROOM, _PODS, _REFUSED):
+    for name in (_MACHINE, _RULES, _ROOM, _PODS, _REFUSED, _PORTS):
         if name not in attributes:
             raise _bad(name, "it is missing")
         if len(attributes[name]) > MAX_ATTRIBUTE_LENGTH:
@@ -226,7 +235,8 @@ def read_node(attributes: Mapping[str, str]) -> PublishedNode:
         written.allowed_annotations,
     )
     left = room.usable, room.taken, room.resized, restore_booking(room.used), dict(room.groups)
-    return PublishedNode(room.mode, rules, placer, *left, attributes[_PODS], attributes[_REFUSED])
+    unread = attributes[_PODS], attributes[_REFUSED], attributes[_PORTS]
+    return PublishedNode(room.mode, rules, placer, *left, *unread)
 
 
 def _share(pod: Pod) -> _Share:
@@ -280,6 +290,14 @@ def _read_machine(text: str) -> tuple[Machine, Placer]:
 @lru_cache(_KINDS_KEPT)
 def _read_rules(text: str) -> _Rules:
     return _decode(_RULES, text, _Rules)
+
+
+@lru_cache(_KINDS_KEPT)
+def _read_ports(text: str) -> Ports:
+    ports = _decode(_PORTS, text, dict[str, list[NodeSet]])
+    if any(len(nodes) > 1 for each in ports.values() for nodes in each):
+        raise _bad(_PORTS, "a port is on several NUMA nodes")
+    return ports
 
 
 def _encode(record: object) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from http import HTTPStatus
 
 from nri_plugin.daemon.supervisor import UNIT
+from nri_plugin.devices.interfaces import Interfaces
 from nri_plugin.engine.engine import Engine
 from nri_plugin.host.systemd import Systemd
 from nri_plugin.kube.api import Api, ApiFailure, back_off
@@ -43,7 +44,8 @@ class Cluster:
         if self._publishes:
             from nri_plugin.kube.topology_publisher import TopologyPublisher
 
-            self._chores.append(TopologyPublisher(engine, self.pods, self.api).run)
+            survey = Interfaces(engine.config.host).survey
+            self._chores.append(TopologyPublisher(engine, self.pods, self.api, survey).run)
 
     async def run(self) -> None:
         """Wait for credentials, and with them the node's name. Then run every chore for good."""

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from nri_plugin.allocation.near import pci_address
 from nri_plugin.allocation.workload import PodSpec, Qos
 from nri_plugin.config.schema import Config
 from nri_plugin.devices.assignments import (
@@ -24,7 +25,6 @@ from nri_plugin.devices.assignments import (
     names_pod,
 )
 from nri_plugin.devices.device_nodes import Devices
-from nri_plugin.devices.interfaces import pci_address
 from nri_plugin.kube.podresources import DRA_CHECKPOINT
 from nri_plugin.kube.resource_slices import DeviceId, Place, ResourceSlices
 from nri_plugin.placement.request import Locality

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import re
 import subprocess
 import sys
 import textwrap
@@ -15,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from nri_plugin.allocation.near import Ports, hint_of, normalized, pci_address, pci_bus
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.devices.device_nodes import Devices
 from nri_plugin.errors import suggest
@@ -24,27 +24,12 @@ from nri_plugin.topology.cpuset import NodeSet
 
 log = logging.getLogger(__name__)
 
-_PCI_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f]")
-_LONGEST_NAME = 127  # Of an alternative name.
 _NETLINK_SECONDS = 30.0
 _DOUBT_SECONDS = 0.5
 _FRESH_SECONDS = 10.0
 _THREADS = 2
 
 T = TypeVar("T")
-
-
-def normalized(text: str) -> str:
-    """Return the name that a `near` value stands for, cut short if no device's is as long."""
-    name = text.strip()[: _LONGEST_NAME + 1]
-    return pci_address(name) or name
-
-
-def pci_address(text: str) -> str | None:
-    """Spell a PCI address as sysfs does, or return None if the text is not one."""
-    if address := _PCI_ADDRESS.fullmatch(text.lower()):
-        return address[0] if address[1] else f"0000:{address[0]}"
-    return None
 
 
 class Missing(NamedTuple):
@@ -84,15 +69,22 @@ class Interfaces:
     async def locate(self, text: str) -> tuple[Locality, ...] | Missing:
         """Make the hint for one name, or none if it has no node, or say that it is missing."""
         name = normalized(text)
-        if _PCI_ADDRESS.fullmatch(name):
+        if pci_address(name):
             ports = await self._in_thread(self._pci_ports, name)
         else:
             ports = await self._interface_ports(name)
-        if isinstance(ports, Missing):
-            return ports
-        # The pod named an interface, not the several nodes that its ports may be on.
-        found = Locality.of(name, ports, inferred=len(NodeSet.union(ports)) > 1)
-        return (found,) if found.nodes else ()
+        return ports if isinstance(ports, Missing) else hint_of(name, ports)
+
+    async def survey(self) -> Ports:
+        """List every PCI bus and interface for which sysfs shows a NUMA node."""
+        return await self._in_thread(self._survey)
+
+    def _survey(self) -> Ports:
+        # All of a bus is behind one host bridge, so any of its devices tells its node.
+        buses = {pci_bus(address): address for address in sorted(names_in(self._devices.pci))}
+        found = {bus: [self._devices.node_of(self._devices.pci / at)] for bus, at in buses.items()}
+        found |= {name: self._ports([name]) for name in sorted(self._names())}
+        return {name: sorted(ports, key=str) for name, ports in found.items() if any(ports)}
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         async with self._threads:

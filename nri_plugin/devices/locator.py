@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from nri_plugin.allocation.near import normalized
 from nri_plugin.allocation.workload import (
     NO_HINTS,
     ContainerSpec,
@@ -25,7 +26,7 @@ from nri_plugin.config.schema import Config
 from nri_plugin.devices.assignments import WHOLE_POD, Assignments, ByContainer, Unanswered
 from nri_plugin.devices.device_nodes import Devices, is_privileged
 from nri_plugin.devices.dra import DraDevices
-from nri_plugin.devices.interfaces import Interfaces, Missing, normalized
+from nri_plugin.devices.interfaces import Interfaces, Missing
 from nri_plugin.kube.resource_slices import ResourceSlices
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Reason, Refusal

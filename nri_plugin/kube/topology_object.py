@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.near import Ports
 from nri_plugin.allocation.published import memory_in_use, write_node
 from nri_plugin.engine.mode import Mode
 from nri_plugin.placement.policy import CpuOption, TopologyPolicy
@@ -20,7 +21,9 @@ MAX_ZONES = 64
 _USUAL_MAX_NUMA_NODES = 8
 
 
-def topology_object(books: Books, mode: Mode, name: str, fingerprint: str) -> dict[str, Any]:
+def topology_object(
+    books: Books, mode: Mode, name: str, fingerprint: str, ports: Ports | None = None
+) -> dict[str, Any]:
     """Return the object that describes these books. Equal books give equal objects."""
     policy = books.rules.policy
     # In standby the books are empty. Under the policy `none`, nobody filters by the zones.
@@ -31,7 +34,7 @@ def topology_object(books: Books, mode: Mode, name: str, fingerprint: str) -> di
         "topologyManagerMaxNUMANodes": str(max(len(zones), _USUAL_MAX_NUMA_NODES)),
         "nodeTopologyPodsFingerprint": fingerprint,
         "nodeTopologyPodsFingerprintMethod": "all",
-        **write_node(books, "standby" if mode.standby else mode.name.lower()),
+        **write_node(books, "standby" if mode.standby else mode.name.lower(), ports),
     }
     return {
         "apiVersion": API_VERSION,

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
 from nri_plugin.allocation.choice import read_choice
+from nri_plugin.allocation.near import Ports
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.published import PREFIX
 from nri_plugin.engine.engine import Engine
@@ -22,6 +26,8 @@ SETTLE_S = 0.3
 """From a change to its write, so that a burst costs few."""
 RECHECK_S = 10.0
 """No step tells of a lost connection, or of huge pages that a Burstable pod has taken."""
+SURVEY_S = 60.0
+"""How often the host's interfaces and PCI buses are listed."""
 
 _PUBLISHING, _CLAIMING = "publishing the topology", "taking charge of the topology"
 _CONTENT = ("attributes", "zones")
@@ -74,9 +80,13 @@ _WATCHED = Resource(TOPOLOGIES, _read)
 class TopologyPublisher:
     """Tells the schedulers of the node's room, and tells the books of our scheduler's choices."""
 
-    def __init__(self, engine: Engine, pods: Pods, api: Api) -> None:
+    def __init__(
+        self, engine: Engine, pods: Pods, api: Api, survey: Callable[[], Awaitable[Ports]]
+    ) -> None:
         self._engine, self._pods, self._api = engine, pods, api
         self._agenda = Agenda("the node's topology", self._publish)
+        self._survey, self._surveyed = survey, -math.inf
+        self._ports: Ports = {}
         self._listed = False
         self._stored: _Stored | None = None
         self._sent: dict[str, Any] | None = None
@@ -121,8 +131,10 @@ class TopologyPublisher:
             self._soon()
 
     async def _publish(self, _: str) -> None:
-        engine, api, stored = self._engine, self._api, self._stored
         self._agenda.add(_KEY, RECHECK_S)
+        if time.monotonic() > self._surveyed + SURVEY_S:
+            self._ports, self._surveyed = await self._survey(), time.monotonic()
+        engine, api, stored = self._engine, self._api, self._stored
         if not (self._listed and self._pods.synced) or engine.mode is Mode.STARTING:
             return
         if stored and stored.rival:
@@ -136,7 +148,7 @@ class TopologyPublisher:
             return
         api.succeeded(_CLAIMING)
         fingerprint = pods_fingerprint(self._pods.past_pending())
-        body = topology_object(engine.books, engine.mode, api.node_name, fingerprint)
+        body = topology_object(engine.books, engine.mode, api.node_name, fingerprint, self._ports)
         content = {key: body[key] for key in _CONTENT}
         if not stored or stored.content != content:
             self._sent = content

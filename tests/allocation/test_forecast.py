@@ -3,6 +3,7 @@ import random
 import pytest
 
 from nri_plugin.allocation.forecast import counting, forecast
+from nri_plugin.allocation.published import read_node, write_node
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Reason, Refusal
 from nri_plugin.simulation.pod import make_pod
@@ -124,3 +125,13 @@ def test_a_refusal_names_the_container_and_takes_nothing():
     found = forecast(world.published(), *world.admit(make_pod("a", {"one": 2, "two": 17})))
     assert (found.refusal.reason, found.choice.share.cpus) == (Reason.TOPOLOGY, cpus(""))
     assert "for container two" in found.refusal.problem
+
+
+@pytest.mark.parametrize("name", ["eth1", "AF:00.1"])
+def test_near_is_planned_for_where_the_node_has_published_the_port(name):
+    world, ports = Scheduled(rules(M32, **STRICT)), {"eth1": [cpus("1")], "0000:af": [cpus("1")]}
+    node = read_node(write_node(world.books, "active", ports))
+    node = world.schedule(node, make_pod("a", 12), near=name)
+    assert node.free_by_node == {0: 15, 1: 4}
+    assert world.schedule(node, make_pod("b", 6), near=name) is None
+    assert world.schedule(node, make_pod("c", 6), near="unknown").free_by_node == {0: 9, 1: 4}

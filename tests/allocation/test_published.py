@@ -21,7 +21,7 @@ def attributes():
     world.run("a", 2)
     with suppress(Refusal):
         world.run("b", 8)
-    return write_node(world.books, "active")
+    return write_node(world.books, "active", {"eth0": [cpus("0")]})
 
 
 def test_format_1():
@@ -37,6 +37,7 @@ def test_format_1():
         '"capacity":{"0":[1073741824,{}]},"used":{"0":[1048576,{}]},"groups":[["0",1]]}',
         "nri-cpuset/pods": '{"a":{"cpus":"1,5","memory":{"0":[1048576,{}]},"groups":["0"]}}',
         "nri-cpuset/refused": '[["b","ns","b","SMTAlignmentError",false]]',
+        "nri-cpuset/ports": '{"eth0":["0"]}',
     }
     assert read_node(attributes()).refused[0].reason == "SMTAlignmentError"
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from nri_plugin.allocation.near import hints_among
 from nri_plugin.devices.interfaces import Interfaces
 from nri_plugin.placement.request import Reason
 from tests.devices.device_tree import DeviceTree, places
@@ -155,3 +156,17 @@ asyncio.run(main())
 print(len(started))
 """
     assert in_own_network([], "-c", program) == "1\n"
+
+
+def test_a_survey_gives_from_afar_the_hints_that_the_node_finds(tree, run):
+    tree.interface("eth0", tree.pci("0000:3b:00.0", 0))
+    tree.interface("eth1", tree.pci("0000:af:00.0", 1))
+    tree.pci("0000:af:00.1", 1)
+    tree.interface("bond0", lower=["eth0", "eth1"])
+    tree.interface("nowhere", tree.pci("0000:00:03.0", -1))
+    tree.interface("veth0")
+    interfaces = Interfaces(tree.config.host)
+    ports = run(interfaces.survey())
+    assert list(ports) == ["0000:3b", "0000:af", "bond0", "eth0", "eth1"]
+    for name in ("eth1", "bond0", "af:00.0", "0000:AF:00.1", "nowhere", "veth0"):
+        assert hints_among(ports, [name]) == run(interfaces.locate(name))
