@@ -19,6 +19,8 @@ HOME, STATE, is_running = _lab["HOME"], _lab["STATE"], _lab["qemu_pid"]
 
 PATIENCE_S = 150
 """Many times what any one step takes, since emulation is slow and unevenly so."""
+_IDLE_S = 30
+"""The API server closes a connection that has been idle for 90 s."""
 
 
 def lab(*arguments):
@@ -55,7 +57,7 @@ class Guest:
     def __init__(self):
         self.undo = ExitStack()
         """Run when the current test, or group of tests, ends."""
-        self._connection = None
+        self._connection, self._last_used = None, 0.0
 
     def attempt(self, script):
         return _run(_lab["ssh"](script), "", check=False)
@@ -90,6 +92,9 @@ class Guest:
             timeout=60,
         )
         headers = {"Authorization": f"Bearer {config['users'][0]['user']['token']}"}
+        if time.monotonic() > self._last_used + _IDLE_S:
+            self.hang_up()
+        self._last_used = time.monotonic()
         try:
             self._connection.request("GET", path, headers=headers)
             response = self._connection.getresponse()
