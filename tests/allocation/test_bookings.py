@@ -46,3 +46,12 @@ def test_a_container_recreated_with_more_memory_than_fits_is_charged_all_that_it
     assert booked(world) == [NODE // 2, 0]
     world.wait(3)
     assert booked(world) == [NODE - MI, 0]
+
+
+def test_a_shrink_frees_its_memory_on_a_node_that_is_held_for_pods_of_the_last_boot(world):
+    world.run("gone", 2, NODE)
+    world.run("gone-too", 2, NODE)
+    world.reboot()
+    world.run("db", 2, NODE)
+    world.resize("db", 2, MI)
+    assert sum(booked(world)) == 2 * NODE + MI
