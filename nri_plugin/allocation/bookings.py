@@ -32,7 +32,7 @@ def book_running(books: Books, container: Container) -> None:
 
 
 def follow_limit(books: Books, container: Container) -> None:
-    """Correct a booking for a memory limit that the runtime has applied without our consent.
+    """Correct a booking for a memory limit that the runtime has applied, whether or not it fits.
 
     A larger limit is charged to the container's nodes as far as they have room, so that no
     newcomer is promised memory that this one may take.

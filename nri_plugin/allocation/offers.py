@@ -55,12 +55,13 @@ def offer(
     owned = Owned(start.order, keep, movable=movable) if start.cpus and count else None
     question = Question(books, container, size, count, start, own, owned, take_held, among)
     has_memory = has_memory or (running and size.memory <= container.spec.size.memory)
+    # Memory that is kept for pods that may never come back refuses nobody.
+    kept = [claim for pod in books.expected.values() for claim in pod.claims.values()]
+    may_borrow = take_held and any(claim.grant.booking for claim in kept)
     try:
-        made = _answer(question, has_memory=has_memory)
+        made = _answer(question, has_memory=has_memory and not may_borrow)
     except Refusal:
-        # Memory that is kept for pods that may never come back refuses nobody.
-        kept = [claim for pod in books.expected.values() for claim in pod.claims.values()]
-        if not (take_held and any(claim.grant.booking for claim in kept)):
+        if not may_borrow:
             raise
         question.own = [*own, *kept]
         made = _answer(question, has_memory=has_memory)

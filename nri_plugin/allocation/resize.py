@@ -127,6 +127,7 @@ def _complete(books: Books, container: Container, claim: Claim, pending: Pending
     spec.size, spec.cpus, spec.mems = size, named, grant.mems or spec.mems
     spec.bare, claim.why = bare and bool(size.millicpus), why
     _follow_in_pod(books, container, claim)
+    follow_limit(books, container)
     books.review(container)
     if container in books.outdated and (not grant.cpus or named == grant.active):
         books.set_spec_state(container, SpecState.OVERRIDDEN)
