@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import shutil
 import uuid
+from functools import cached_property
 from pathlib import Path
 
 from nri_plugin.manifests.cri import DEFAULT_CFS, Cfs
 from nri_plugin.simulation.cgroups import CgroupTree, Driver
 from nri_plugin.simulation.files import write_files
+from nri_plugin.simulation.kernel_settings import KernelSettings
 from nri_plugin.topology.cpuset import CpuSet, NodeSet
 from nri_plugin.topology.machine import Machine, NumaNode
 
@@ -58,9 +60,16 @@ class HostTree:
             kubelet.append(f"cgroupRoot: {cgroup_root}")
         write_files(root / "var/lib/kubelet", {"config.yaml": "\n".join(kubelet)})
 
+    @cached_property
+    def settings(self) -> KernelSettings:
+        """Interrupts, workqueues and the like. Their files are there from its first use on."""
+        return KernelSettings(self.root, self.machine)
+
     def reboot(self) -> None:
         """End every process, and start again with a new boot id and all CPUs and pages."""
         self.cgroups.reset()
+        if "settings" in vars(self):
+            self.settings.reset()
         self.bring_online(self.machine.online)
         for node in self.machine.numa.values():
             for page_bytes, pages in node.hugepages.items():

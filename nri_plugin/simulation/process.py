@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -93,7 +94,7 @@ class PluginProcess:
         with suppress(OSError):  # It has exited.
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
             for file in Path(f"/proc/{self.pid}/fd").iterdir():
-                if "/sys/fs/cgroup/" in os.readlink(file) and not file.stat().st_size:
+                if re.search("/sys/|/proc/irq/", os.readlink(file)) and not file.stat().st_size:
                     self.signal(signal.SIGCONT)
                     return False
         return True
