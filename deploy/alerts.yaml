@@ -31,17 +31,27 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}: {{ $labels.operation }} is refused on {{ $labels.instance }}."
           description: The pod stays bound to this node. `nri-cpuset explain` says what would fit.
       - alert: NriCpusetContainersDegraded
-        expr: nri_cpuset_degraded_containers > 0
+        # Most quiet containers have a managed interrupt, about which nothing can be done at once.
+        expr: >-
+          nri_cpuset_degraded_containers > 0
+          unless nri_cpuset_degraded_containers == nri_cpuset_managed_interrupt_containers
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} containers on {{ $labels.instance }} do not run as promised."
           description: "`nri-cpuset status` lists them."
+      - alert: NriCpusetAnnotationUnmet
+        expr: nri_cpuset_unmet_annotations > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.instance }} go without nri-cpuset/{{ $labels.annotation }}."
+          description: "`nri-cpuset status` says what the host does not do."
       - alert: NriCpusetDrift
         expr: increase(nri_cpuset_drift_repairs_total[15m]) > 10
         labels: {severity: warning}
         annotations:
-          summary: Something on {{ $labels.instance }} keeps changing cgroup settings.
+          summary: Something on {{ $labels.instance }} keeps changing our settings.
           description: Look for another CPU manager, tuned, or a systemd drop-in.
       - alert: NriCpusetSelfCheckStalled
         expr: >-

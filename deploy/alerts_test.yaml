@@ -60,6 +60,9 @@ tests:
     input_series:
       - {series: 'nri_cpuset_degraded_containers{instance="bad"}', values: 2x30}
       - {series: 'nri_cpuset_degraded_containers{instance="good"}', values: 0x15 1x6 0x10}
+      - {series: 'nri_cpuset_managed_interrupt_containers{instance="bad"}', values: 1x30}
+      - {series: 'nri_cpuset_degraded_containers{instance="managed"}', values: 2x30}
+      - {series: 'nri_cpuset_managed_interrupt_containers{instance="managed"}', values: 2x30}
     alert_rule_test:
       - eval_time: 20m
         alertname: NriCpusetContainersDegraded
@@ -68,6 +71,19 @@ tests:
             exp_annotations:
               summary: "2 containers on bad do not run as promised."
               description: "`nri-cpuset status` lists them."
+  - name: an annotation that stays unmet alerts, and a write that is soon accepted does not
+    interval: 1m
+    input_series:
+      - {series: 'nri_cpuset_unmet_annotations{instance="bad",annotation="quiet"}', values: 2x12}
+      - {series: 'nri_cpuset_unmet_annotations{instance="good",annotation="quiet"}', values: 0x8 1x2 0}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: NriCpusetAnnotationUnmet
+        exp_alerts:
+          - exp_labels: {instance: bad, annotation: quiet, severity: warning}
+            exp_annotations:
+              summary: "2 containers on bad go without nri-cpuset/quiet."
+              description: "`nri-cpuset status` says what the host does not do."
   - name: repeated repairs alert, and a few do not
     interval: 1m
     input_series:
@@ -79,7 +95,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
-              summary: "Something on bad keeps changing cgroup settings."
+              summary: "Something on bad keeps changing our settings."
               description: "Look for another CPU manager, tuned, or a systemd drop-in."
   - name: a stalled self-check alerts, unless the daemon stands by
     interval: 1m

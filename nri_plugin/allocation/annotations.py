@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
-from itertools import islice, product
+from itertools import compress, islice, product
 
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.errors import suggest
@@ -63,6 +63,18 @@ class PodOptions:
     load_balancing: bool = True
     max_wakeup_us: int | None = None
     governor: str = ""
+
+    @property
+    def of_host(self) -> list[str]:
+        """The names of its annotations that ask for a change to the host."""
+        asked = (
+            self.quiet,
+            self.own_interrupts,
+            not self.load_balancing,
+            self.max_wakeup_us is not None,
+            self.governor,
+        )
+        return list(compress(OF_HOST, asked))
 
 
 class _Indexed(Mapping[str, str]):

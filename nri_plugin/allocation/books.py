@@ -22,6 +22,7 @@ from nri_plugin.allocation.state import (
     Pending,
     Pod,
     SpecState,
+    Unmet,
     WholeHold,
 )
 from nri_plugin.allocation.workload import PodSpec, Qos
@@ -82,6 +83,8 @@ class Books:
         """Those that run on another number of CPUs than they ask for, longest first."""
         self.outdated: dict[Container, None] = {}
         """Those whose `spec_state` is OUTDATED."""
+        self.unmet: dict[str, tuple[Unmet, ...]] = {}
+        """By container id, what the actuators could not do for its annotations."""
         self.ended: dict[str, None] = {}
         """The latest ids to have stopped, so that a late event does not bring one back."""
 
@@ -164,7 +167,8 @@ class Books:
         pod, spec = container.pod, container.spec
         pod.containers[spec.name] = self.containers[spec.id] = container
         pod.refused.pop(spec.name, None)
-        spec.devices = ()
+        if not container.pod_options.own_interrupts:
+            spec.devices = ()
         self.review(container)
 
     def remove(self, container: Container) -> None:

@@ -49,6 +49,11 @@ class Cause(StrEnum):
     CPUSET = "Cpuset"
     QUOTA = "Quota"
     PARTITION = "Partition"
+    INTERRUPTS = "Interrupts"
+    UNBOUND_WORK = "UnboundWork"
+    POWER = "Power"
+    UNMET = "UnmetAnnotation"
+    MANAGED = "ManagedInterrupts"
 
 
 class ContainerRef(NamedTuple):

@@ -91,6 +91,7 @@ class ClaimRecord(Struct, omit_defaults=True):
     hugepages: dict[str, int] | None = None
     broken: bool = False
     resized: bool = False
+    own_devices: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, claim: Claim) -> ClaimRecord:
@@ -112,6 +113,7 @@ class ClaimRecord(Struct, omit_defaults=True):
         if container := claim.container:
             record.container, record.confined = container.spec.id, container.overridden
             record.spec_cpus, record.memory = container.spec.cpus, container.spec.size.memory
+            record.own_devices = container.own_devices
             if container.localities:
                 record.near = tuple((each.name, each.nodes) for each in container.localities)
                 record.near_details = tuple((e.inferred, e.counts) for e in container.localities)

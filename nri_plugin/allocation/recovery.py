@@ -203,6 +203,7 @@ def _reinstate(
         if stored.confined:
             container.override_spec()
         container.localities = container.localities or stored.localities
+        container.own_devices = stored.own_devices
         if stored.notice and cpus == claim.grant.cpus:
             claim.notice = stored.notice.restore(books.probe.now(), books.probe.wall_time())
         if books.rules.policy.static_memory and stored.memory != size.memory:

@@ -101,15 +101,17 @@ def cpuset_for(books: Books, container: Container, grant: Grant) -> CpuSet:
     return online - container.neighbours or online
 
 
-def partitions(books: Books, pod: Pod) -> dict[str, CpuSet]:
+def partitions(books: Books, pod: Pod, *, for_all: bool) -> dict[str, CpuSet]:
     """Return the CPUs that the kernel should set aside, by container cgroup.
 
+    Unless they are `for_all`, only a container without load balancing gets a partition.
     gVisor and Kata run a container outside its cgroup, where a partition would take its CPUs away.
     """
     return {
         claim.container.spec.cgroup: claim.grant.active | claim.target.active
         for claim in pod.claims.values()
-        if claim.container and not claim.shares and books.probe.has_seen_running(claim.container)
+        if claim.container and (for_all or not claim.container.pod_options.load_balancing)
+        if not claim.shares and books.probe.has_seen_running(claim.container)
     }
 
 

@@ -193,6 +193,15 @@ class Obstacle(NamedTuple):
         return cls(refusal.reason, refusal.problem, refusal.advice)
 
 
+class Unmet(NamedTuple):
+    """Why an annotation that changes the host is not wholly in force."""
+
+    annotation: str
+    why: str
+    managed: bool = False
+    """It concerns managed interrupts, which nothing short of a boot argument moves."""
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Container:
     """A container that exists in the runtime, and has not stopped."""
@@ -212,6 +221,10 @@ class Container:
     """The bug that kept us from taking it on, if one did."""
     reported: tuple[str, ...] = ()
     """The types of the conditions whose onset has had its event."""
+    own_devices: tuple[str, ...] = ()
+    """The PCI addresses of its devices, if it has `own-interrupts`."""
+    devices_unknown: str | None = None
+    """Why it may have more of those. None until they have been looked for."""
 
     @property
     def ref(self) -> ContainerRef:

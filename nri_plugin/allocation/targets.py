@@ -44,7 +44,8 @@ class Targets:
             if pod := books.pods.get(uid):
                 settings = pod_settings(books, pod)
                 # A partition takes its CPUs from pause too, which would fall back on all others.
-                if runs_in_pool(pod) or (partitioned and partitions(books, pod)):
+                maybe = partitioned or pod.spec.annotations
+                if runs_in_pool(pod) or (maybe and partitions(books, pod, for_all=partitioned)):
                     self._in_pool[uid] = pod.spec.cgroup, settings[pod.spec.cgroup]
                 self._paths[uid] = list(settings)
                 revised |= settings

@@ -135,7 +135,7 @@ class ContainerSpec:
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """Usually hidden by containerd."""
     devices: tuple[Device, ...] = ()
-    """Only until it is in the books: a privileged container has hundreds."""
+    """In the books only for `own-interrupts`: a privileged container has hundreds."""
     hooked: bool = False
     """An OCI hook may have given it devices, which any update by the runtime takes away."""
     bare: bool = False

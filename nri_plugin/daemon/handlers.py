@@ -23,6 +23,7 @@ from nri_plugin.allocation.workload import (
     Qos,
     Size,
 )
+from nri_plugin.daemon.own_devices import find_devices, needs_devices
 from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.notices import mount_source
 from nri_plugin.engine.engine import Engine
@@ -139,7 +140,11 @@ class Handlers:
     async def _start(self, event: EventMessage) -> bytes:
         if container := self._find_or_adopt(event, Phase.STARTING):
             self._engine.step(lambda books: lifecycle.start(books, container))
-        await self._engine.enforced(self._timeout * _FOR_BARRIER)
+            if needs_devices(container):
+                await find_devices(
+                    self._engine, self._locator, container, self._timeout * _FOR_HINTS
+                )
+        await self._engine.enforced_for(container, self._timeout * _FOR_BARRIER)
         return b""
 
     async def _started(self, event: EventMessage) -> bytes:
@@ -160,7 +165,7 @@ class Handlers:
         if engine.books.containers.get(spec.id) is not container:
             return b""  # It exited while we looked for its devices.
         setting, outcome = engine.resize(container, asked, hints)
-        await engine.enforced(self._timeout * _FOR_BARRIER)
+        await engine.enforced_for(container, self._timeout * _FOR_BARRIER)
         return messages.updates_reply(outcome.updates, Update(spec.id, setting))
 
     async def _updated(self, event: EventMessage) -> bytes:

@@ -20,6 +20,7 @@ from nri_plugin.daemon import selfcheck, supervisor, watch
 from nri_plugin.daemon.boot_recorder import BootRecorder, expected_pods
 from nri_plugin.daemon.cluster import Cluster
 from nri_plugin.daemon.handlers import Handlers
+from nri_plugin.daemon.own_devices import find_missing_devices
 from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.engine.engine import Engine
@@ -171,6 +172,7 @@ class Daemon:
     async def _check_self(self) -> None:
         # Rests let the runtime have our CPU, but each costs a wake-up.
         await self._check.run_round(rest=0 if self._session.idle_for(_QUIET_S) else REST_S)
+        await find_missing_devices(self._engine, self._locator)
 
     async def _reload_on_request(self) -> None:
         while await self._reloading.wait():

@@ -105,8 +105,8 @@ class SelfCheck:
         books.report(Kind.DRIFT_REPAIRED, cause, where, wrong, repeats=before)
         if before + 1 == _PERSISTENT:
             log.warning(
-                "something keeps undoing our setting on the cgroup %s (%s). Look for another CPU "
+                "something keeps undoing our setting on %s (%s). Look for another CPU "
                 "manager, tuned, or a systemd drop-in. Repairs go on, counted but not logged",
-                where,
+                where if where.startswith("/") else f"the cgroup {where}",
                 wrong,
             )

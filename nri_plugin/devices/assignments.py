@@ -93,6 +93,9 @@ class Assignments:
         self._devices_seen |= bool(found[WHOLE_POD])
         return found
 
+    async def may_have_devices(self, pod: PodSpec) -> bool:
+        return not self.ruled_out() and await names_pod(self._checkpoint, pod) is not False
+
     async def listed(self, pod: PodSpec, read: Callable[[api.PodResources], _T]) -> _T | None:
         """Return what `read` makes of kubelet's entry for the pod, or None if it has none."""
         listing = await self._fresh_listing()

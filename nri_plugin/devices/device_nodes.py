@@ -75,6 +75,12 @@ class Devices:
         scattered = len(NodeSet.union(each.nodes for each in found)) > 1
         return () if scattered and present and present <= listed.keys() else found
 
+    def entries(self, devices: Sequence[Device]) -> list[Path]:
+        """List the sysfs entries behind device nodes. A privileged container owns none."""
+        gpus = self._nvidia_gpus() if any(map(_is_nvidia, devices)) else {}
+        own = () if is_privileged(devices) else devices[:MOST_DEVICES]
+        return [entry for device in own for entry in self._entries(device, gpus)]
+
     def _by_driver(self, devices: Iterable[Device], gpus: Mapping[int, str]) -> Iterator[Locality]:
         drivers: dict[tuple[str, int], tuple[list[str], dict[Path, NodeSet]]] = {}
         for device in devices:

@@ -49,6 +49,11 @@ class Missing(NamedTuple):
         )
 
 
+class _Port(NamedTuple):
+    entry: Path
+    nodes: NodeSet
+
+
 class Interfaces:
     """Finds the NUMA nodes of what `near` names.
 
@@ -69,11 +74,8 @@ class Interfaces:
     async def locate(self, text: str) -> tuple[Locality, ...] | Missing:
         """Make the hint for one name, or none if it has no node, or say that it is missing."""
         name = normalized(text)
-        if pci_address(name):
-            ports = await self._in_thread(self._pci_ports, name)
-        else:
-            ports = await self._interface_ports(name)
-        return ports if isinstance(ports, Missing) else hint_of(name, ports)
+        ports = await self._find(name)
+        return ports if isinstance(ports, Missing) else hint_of(name, [p.nodes for p in ports])
 
     async def survey(self) -> Ports:
         """List every PCI bus and interface for which sysfs shows a NUMA node."""
@@ -83,19 +85,29 @@ class Interfaces:
         # All of a bus is behind one host bridge, so any of its devices tells its node.
         buses = {pci_bus(address): address for address in sorted(names_in(self._devices.pci))}
         found = {bus: [self._devices.node_of(self._devices.pci / at)] for bus, at in buses.items()}
-        found |= {name: self._ports([name]) for name in sorted(self._names())}
+        found |= {name: [p.nodes for p in self._ports([name])] for name in sorted(self._names())}
         return {name: sorted(ports, key=str) for name, ports in found.items() if any(ports)}
+
+    async def ports(self, text: str) -> list[Path]:
+        """List the sysfs entries of the hardware that one name stands for."""
+        ports = await self._find(normalized(text))
+        return [] if isinstance(ports, Missing) else [port.entry for port in ports]
+
+    async def _find(self, name: str) -> list[_Port] | Missing:
+        if pci_address(name):
+            return await self._in_thread(self._pci_ports, name)
+        return await self._interface_ports(name)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         async with self._threads:
             return await asyncio.to_thread(work, *arguments)
 
-    def _pci_ports(self, address: str) -> list[NodeSet] | Missing:
+    def _pci_ports(self, address: str) -> list[_Port] | Missing:
         if (nodes := self._devices.node_of_pci(address)) is None:
             return Missing("PCI device", address, names_in(self._devices.pci))
-        return [nodes]
+        return [_Port(self._devices.pci / address, nodes)]
 
-    async def _interface_ports(self, name: str) -> list[NodeSet] | Missing:
+    async def _interface_ports(self, name: str) -> list[_Port] | Missing:
         names = await self._in_thread(self._names)
         if name in names and (ports := await self._in_thread(self._ports, [name])):
             return ports
@@ -123,8 +135,8 @@ class Interfaces:
             self._last_names = names
         return self._last_names
 
-    def _ports(self, names: Iterable[str]) -> list[NodeSet]:
-        """List the node of each physical port at or below these interfaces."""
+    def _ports(self, names: Iterable[str]) -> list[_Port]:
+        """List each physical port at or below these interfaces."""
         ports, seen, pending = [], set(), list(names)
         while pending:
             name = pending.pop()
@@ -133,7 +145,7 @@ class Interfaces:
             seen.add(name)
             entries = names_in(entry) if (entry := self._devices.inside(self._net / name)) else []
             if "device" in entries:
-                ports.append(self._devices.node_of(self._net / name))
+                ports.append(_Port(self._net / name, self._devices.node_of(self._net / name)))
             pending += [each[6:] for each in entries if each.startswith("lower_")]
         return ports
 

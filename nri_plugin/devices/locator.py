@@ -27,6 +27,7 @@ from nri_plugin.devices.assignments import WHOLE_POD, Assignments, ByContainer, 
 from nri_plugin.devices.device_nodes import Devices, is_privileged
 from nri_plugin.devices.dra import DraDevices
 from nri_plugin.devices.interfaces import Interfaces, Missing
+from nri_plugin.devices.owned import OwnedDevices
 from nri_plugin.kube.resource_slices import ResourceSlices
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Reason, Refusal
@@ -72,6 +73,7 @@ class Locator:
         self._dra = DraDevices(config, self._assignments, self.slices)
         self._devices = Devices(config.host)
         self._interfaces = Interfaces(config.host)
+        self.owned = OwnedDevices(self._devices, self._interfaces, self._assignments, self.slices)
         self._pods: dict[str, dict[_Question, _Lookup]] = {}
         self._watcher: asyncio.Task[None] | None = None
 

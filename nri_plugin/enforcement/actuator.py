@@ -9,7 +9,7 @@ from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.state import Pod, Unmet
 from nri_plugin.config.schema import Config
 from nri_plugin.host.store import Stored
 
@@ -43,6 +43,16 @@ class Actuator:
 
     def claim(self) -> None:
         """Take the CPUs that are wanted, now that everyone else has left them."""
+
+    async def settled(self, pod: Pod, limit: float) -> None:
+        """Wait, for `limit` seconds at most, for background work on the pod's annotations."""
+
+    def unmet(self, books: Books) -> Iterable[tuple[str, Unmet]]:
+        """Return what could not be done for containers' annotations, with each one's id."""
+        return ()
+
+    async def close(self) -> None:
+        """Finish what is under way, and leave every setting in force."""
 
     def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
         """Read back and repair one pod's settings, or for None those of the node."""

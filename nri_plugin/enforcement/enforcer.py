@@ -9,13 +9,14 @@ from typing import NamedTuple
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.state import Container, Pod
+from nri_plugin.allocation.state import Container, Pod, Unmet
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.cpusets import Cpusets
 from nri_plugin.enforcement.guarded import Guarded
 from nri_plugin.enforcement.notices import Notices
 from nri_plugin.enforcement.partitions import Partitions
+from nri_plugin.enforcement.tuning import Tuning
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.store import Stored
 from nri_plugin.host.systemd import Systemd
@@ -58,7 +59,7 @@ class Enforcer:
         cpusets = Cpusets(cgroups, systemd)
         if systemd.running:
             cpusets.watch_scopes()
-        return cls(cpusets, [Partitions(cgroups), Notices(config)])
+        return cls(cpusets, [Partitions(cgroups), Notices(config), Tuning(config)])
 
     def configure(self, config: Config, rules: Rules) -> None:
         for actuator in self._actuators:
@@ -85,6 +86,19 @@ class Enforcer:
         """Return once the kernel enforces every step so far, within about `limit` seconds."""
         await self._cpusets.barrier(limit)
 
+    async def settled(self, pod: Pod, deadline: float) -> None:
+        """Return once the pod's annotations are in force, or at that time on the loop's clock."""
+        for actuator in self._actuators:
+            await actuator.settled(pod, max(deadline - asyncio.get_running_loop().time(), 0))
+
+    def unmet(self, books: Books) -> dict[str, tuple[Unmet, ...]]:
+        """Return what could not be done for containers' annotations, by container id."""
+        found: dict[str, tuple[Unmet, ...]] = {}
+        for actuator in self._actuators:
+            for key, unmet in actuator.unmet(books):
+                found[key] = (*found.get(key, ()), unmet)
+        return found
+
     def audit(self, books: Books, subject: Pod | Container | None) -> Findings:
         """Read back and repair the settings of a container, of a pod or, for None, of the node."""
         overlap = self._cpusets.overlap(books, subject)
@@ -103,4 +117,5 @@ class Enforcer:
 
     async def close(self) -> None:
         """Finish what is under way. Every setting stays, so containers keep their CPUs."""
-        await self._cpusets.close()
+        for actuator in self._actuators:
+            await actuator.close()

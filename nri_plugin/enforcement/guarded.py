@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.state import Pod, Unmet
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.errors import Trouble
@@ -37,6 +37,17 @@ class Guarded(Actuator):
 
     def claim(self) -> None:
         self._run(self._actuator.claim)
+
+    async def settled(self, pod: Pod, limit: float) -> None:
+        await self._actuator.settled(pod, limit)
+
+    def unmet(self, books: Books) -> Iterable[tuple[str, Unmet]]:
+        found: list[tuple[str, Unmet]] = []
+        self._run(lambda: found.extend(self._actuator.unmet(books)))
+        return found
+
+    async def close(self) -> None:
+        await self._actuator.close()
 
     def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
         found: list[Drift] = []

@@ -19,7 +19,8 @@ from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import partitions
-from nri_plugin.allocation.state import Pod
+from nri_plugin.allocation.state import Container, Pod, Unmet
+from nri_plugin.allocation.workload import Phase
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import Config, HostIsolation
 from nri_plugin.enforcement.actuator import Actuator, Drift
@@ -68,6 +69,9 @@ class Partitions(Actuator):
         self._kernel_isolated = EMPTY
         self._wanted: dict[str, dict[str, CpuSet]] = {}
         """By pod, and then by cgroup."""
+        self._unbalanced: dict[str, list[Container]] = {}
+        """By pod, the containers that have `load-balancing: "false"`."""
+        self._supported = False
         self._release_due = self._claim_due = False
         self._listed: dict[str, CpuSet] = {}
         """What each `cpuset.cpus.exclusive` says, ancestors' included."""
@@ -77,6 +81,7 @@ class Partitions(Actuator):
 
     def configure(self, config: Config, rules: Rules) -> None:
         self._level, self._kernel_isolated = isolation_level(config, rules), rules.isolated
+        self._supported = partitions_supported(config.host_root)
         if self._level is not wanted_isolation(config.host_isolation, rules.policy):
             log.warning(
                 "host processes can run on exclusive CPUs: partitions need Linux %d.%d",
@@ -88,8 +93,15 @@ class Partitions(Actuator):
 
     def follow(self, books: Books, outcome: Outcome) -> None:
         for uid in outcome.records:
-            pod = books.pods.get(uid) if self._level.makes_partitions else None
-            before, wanted = self._wanted.pop(uid, {}), partitions(books, pod) if pod else {}
+            pod, for_all = books.pods.get(uid), self._level.makes_partitions
+            before, wanted = self._wanted.pop(uid, {}), {}
+            self._unbalanced.pop(uid, None)
+            if pod and (for_all or pod.spec.annotations):
+                wanted = partitions(books, pod, for_all=for_all) if self._supported else {}
+                if asking := [
+                    c for c in pod.containers.values() if not c.pod_options.load_balancing
+                ]:
+                    self._unbalanced[uid] = asking
             if wanted:
                 self._wanted[uid] = wanted
             if wanted != before:
@@ -126,6 +138,20 @@ class Partitions(Actuator):
                 if self._repair(path, cpus):
                     yield Drift(path, Cause.PARTITION, f"cpuset.cpus.partition was {found!r}")
 
+    def unmet(self, books: Books) -> Iterator[tuple[str, Unmet]]:
+        for container in (each for own in self._unbalanced.values() for each in own):
+            if why := self._why_balanced(books, container):
+                yield container.spec.id, Unmet("load-balancing", why)
+
+    def _why_balanced(self, books: Books, container: Container) -> str:
+        if not self._supported:
+            return "partitions need Linux {}.{}".format(*OLDEST_KERNEL)
+        if why := self._failed.get(container.spec.cgroup):
+            return f"the kernel makes no partition: {why}"
+        if container.spec.phase is Phase.RUNNING and not books.probe.has_seen_running(container):
+            return "it runs outside its cgroup, which so cannot be a partition"
+        return ""
+
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
         self._discover(stored.roots)
         done = ["dissolved the cpuset partitions"] if self._listed else []
@@ -137,7 +163,7 @@ class Partitions(Actuator):
 
     def _discover(self, roots: Iterable[str]) -> None:
         """Learn what an earlier run left, so that it is kept or cleared like our own."""
-        self._wanted, self._listed, self._made = {}, {}, {}
+        self._wanted, self._unbalanced, self._listed, self._made = {}, {}, {}, {}
         self._release_due = self._claim_due = True
         for root in roots:
             if not self._cgroups[root].exclusive:
@@ -152,7 +178,7 @@ class Partitions(Actuator):
     def _is_intact(self, path: str, cpus: CpuSet) -> bool:
         cgroup = self._cgroups[path]
         return (
-            cgroup.partition == self._kind(cpus)
+            cgroup.partition == self._kind(path, cpus)
             and cgroup.exclusive == cpus
             and cgroup.effective in (cpus, None)
         )
@@ -166,8 +192,9 @@ class Partitions(Actuator):
             self._list(ancestor, CpuSet.union(siblings) | cpus)
         return self._make(path, cpus)
 
-    def _kind(self, cpus: CpuSet) -> str:
-        unbalanced = self._level is HostIsolation.ISOLATED or cpus & self._kernel_isolated
+    def _kind(self, path: str, cpus: CpuSet) -> str:
+        asked = any(each.spec.cgroup == path for own in self._unbalanced.values() for each in own)
+        unbalanced = asked or self._level is HostIsolation.ISOLATED or cpus & self._kernel_isolated
         return "isolated" if unbalanced else "root"
 
     def _make(self, path: str, cpus: CpuSet) -> bool:
@@ -178,8 +205,8 @@ class Partitions(Actuator):
             if not cpus <= (listed := self._listed.get(each, EMPTY)):
                 error = error or self._list(each, listed | cpus)
         try:
-            if not error and cgroup.partition != self._kind(cpus):
-                cgroup.partition = self._kind(cpus)
+            if not error and cgroup.partition != self._kind(path, cpus):
+                cgroup.partition = self._kind(path, cpus)
         except OSError as failure:
             error = str(failure)
         if not error and self._is_intact(path, cpus):

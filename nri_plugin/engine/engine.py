@@ -5,6 +5,7 @@ A step never awaits, so no other step, and no reader, sees the books half change
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
@@ -23,6 +24,7 @@ from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.state import Container, Pod
+from nri_plugin.allocation.tuning import note_unmet
 from nri_plugin.allocation.workload import ContainerSpec, DeviceHints, PodSpec, ResizeRequest
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.enforcer import Enforcer, Findings
@@ -88,6 +90,16 @@ class Engine:
     async def enforced(self, limit: float) -> None:
         """Return once the kernel enforces every step so far, within about `limit` seconds."""
         await self._enforcer.barrier(limit)
+
+    async def enforced_for(self, container: Container | None, limit: float) -> None:
+        """Do as `enforced` does, and also wait for the host settings that the container asks."""
+        if not (container and container.pod.spec.annotations and container.pod_options.of_host):
+            await self._enforcer.barrier(limit)
+            return
+        deadline = asyncio.get_running_loop().time() + limit
+        await self._enforcer.barrier(limit)
+        await self._enforcer.settled(container.pod, deadline)
+        self._note_unmet()
 
     def create(
         self,
@@ -195,6 +207,7 @@ class Engine:
         """Read back and repair the subject's settings; for None, the node's and the store."""
         if subject is None:
             self._store.mend()
+            self._note_unmet()
         return self._enforcer.audit(self.books, subject)
 
     def snapshot(self) -> Snapshot:
@@ -223,6 +236,10 @@ class Engine:
     def _configure(self, config: Config, rules: Rules) -> None:
         self.config, self._isolation = config, isolation_level(config, rules)
         self._enforcer.configure(config, rules)
+
+    def _note_unmet(self) -> None:
+        if (unmet := self._enforcer.unmet(self.books)) != self.books.unmet:
+            self.step(lambda books: note_unmet(books, unmet))
 
     def _publish(self, outcome: Outcome) -> None:
         for subscriber in self._subscribers:

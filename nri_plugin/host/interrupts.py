@@ -40,19 +40,22 @@ class Interrupts:
         return [each for each in map(self.read, self.numbers()) if each]
 
     def read(self, number: int) -> Interrupt | None:
-        path = self.affinity_file(number)
-        try:
-            managed = not os.stat(path).st_mode & stat.S_IWUSR
-        except OSError:
+        if (text := read_text(self._affinity_file(number))) is None:
             return None
-        allowed = CpuSet.parse_or_empty(read_text(path) or "")
+        allowed, managed = CpuSet.parse_or_empty(text), self.is_managed(number)
         # Not every architecture tells.
         listed = read_text(f"{self.directory}/{number}/effective_affinity_list")
         effective = allowed if listed is None else CpuSet.parse_or_empty(listed)
         name = read_text(f"{self._described}/{number}/actions") or ""
         return Interrupt(number, "" if name == "(null)" else name, allowed, effective, managed)
 
-    def affinity_file(self, number: int) -> str:
+    def is_managed(self, number: int) -> bool:
+        try:
+            return not os.stat(self._affinity_file(number)).st_mode & stat.S_IWUSR
+        except OSError:
+            return False
+
+    def _affinity_file(self, number: int) -> str:
         return f"{self.directory}/{number}/smp_affinity_list"
 
     def numa_node(self, number: int) -> int | None:

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from nri_plugin.host.kernelfile import names_in
+
 DIRECTORY = "originals"
 
 _MOST_OURS = 256
@@ -38,6 +40,12 @@ class _Entry(NamedTuple):
     """Our latest value, and the one before it, which still stands if that write never came."""
 
 
+def kinds_saved(run_dir: Path) -> list[str]:
+    """List the kinds that have originals, without reading any."""
+    names = names_in(run_dir / DIRECTORY)
+    return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
+
 class Originals:
     """The originals of one kind of setting, by name. There is a file only while there are any.
 
@@ -60,6 +68,10 @@ class Originals:
     def saved(self, name: str) -> str | None:
         """Return the saved original, whoever has written since."""
         return entry.original if (entry := self._entries.get(name)) else None
+
+    def latest(self, name: str) -> str | None:
+        """Return the value of our latest write, whether or not that was made."""
+        return entry.ours[0] if (entry := self._entries.get(name)) else None
 
     def is_ours(self, name: str, present: str) -> bool:
         return (entry := self._entries.get(name)) is not None and present in entry.ours

@@ -36,9 +36,24 @@ REASONS = {
     Kind.KEEP_SET: (Cause.REQUESTED,),
     Kind.RECOVERED: _FOUND,
     Kind.PINNED_LATE: (*_FOUND, *_CHANGED),
-    Kind.DEGRADED: (*_ADMISSION, Reason.NOTICE, Cause.RESERVED, Cause.POD_LEVEL, Cause.OFFLINE),
+    Kind.DEGRADED: (
+        *_ADMISSION,
+        Reason.NOTICE,
+        Cause.RESERVED,
+        Cause.POD_LEVEL,
+        Cause.OFFLINE,
+        Cause.UNMET,
+        Cause.MANAGED,
+    ),
     Kind.HINT_MISSING: (Reason.DEVICES_UNKNOWN,),
-    Kind.DRIFT_REPAIRED: (Cause.CPUSET, Cause.QUOTA, Cause.PARTITION),
+    Kind.DRIFT_REPAIRED: (
+        Cause.CPUSET,
+        Cause.QUOTA,
+        Cause.PARTITION,
+        Cause.INTERRUPTS,
+        Cause.UNBOUND_WORK,
+        Cause.POWER,
+    ),
 }
 """These start at 0, since `increase` cannot see the first step of a series that is new."""
 
@@ -58,7 +73,7 @@ class Counters:
             ("boundary", "aligned"),
         )
         self._repairs = counter(
-            "drift_repairs", "Cgroup settings that the self-check found wrong and put back."
+            "drift_repairs", "Settings that the self-check found wrong and put back."
         )
         self._durations = Histogram(
             "request_duration_seconds",

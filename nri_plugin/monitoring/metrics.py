@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import Metric
@@ -10,6 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nri_plugin import __version__
+from nri_plugin.allocation.annotations import OF_HOST
+from nri_plugin.allocation.conditions import Condition, ConditionType
 from nri_plugin.allocation.events import ContainerRef
 from nri_plugin.config.schema import HostIsolation
 from nri_plugin.engine.health import ApiHealth
@@ -29,6 +32,8 @@ GAUGES = {
     "shared_requested_cpus": "The CPU requests of the containers in the shared pool.",
     "containers": "Live containers.",
     "degraded_containers": "Containers that run, but not as promised.",
+    "managed_interrupt_containers": "Containers that only managed interrupts make degraded.",
+    "unmet_annotations": "Containers for which the host does not do what an annotation asks.",
     "container_cpuset_info": "The CPUs and memory nodes of each exclusive container.",
     "container_refused_seconds": "How long a container's creation or resize has been refused.",
     "overlapping_cpus": "Exclusive CPUs that another container could use, at the last self-check.",
@@ -114,6 +119,7 @@ def _pools(snapshot: Snapshot) -> Iterator[Metric]:
 def _containers(snapshot: Snapshot) -> Iterator[Metric]:
     containers, shared = snapshot.containers, snapshot.shared
     yield _gauge("degraded_containers", sum(bool(each.conditions) for each in containers))
+    yield from _unmet([each.conditions for each in containers if each.conditions])
     yield _gauge("shared_requested_cpus", sum(each.millicpus for each in shared) / 1000)
     counts = {"exclusive": len(containers) - len(shared), "shared": len(shared)}
     yield _by("containers", "pool", counts)
@@ -129,6 +135,13 @@ def _containers(snapshot: Snapshot) -> Iterator[Metric]:
         for each in reversed(fair_selection(snapshot.refusals, MAX_TROUBLED))
     }
     yield _series("container_refused_seconds", (*_NAMES, "operation", "reason"), ages)
+
+
+def _unmet(degraded: list[tuple[Condition, ...]]) -> Iterator[Metric]:
+    types = [{each.type for each in own} for own in degraded]
+    yield _gauge("managed_interrupt_containers", types.count({ConditionType.MANAGED_INTERRUPTS}))
+    names = Counter(name for own in degraded for name in {each.annotation for each in own})
+    yield _by("unmet_annotations", "annotation", {name: names[name] for name in OF_HOST})
 
 
 def _gauge(name: str, value: float) -> Metric:

@@ -1,0 +1,76 @@
+"""What containers' annotations ask of the host's own settings, derived from the books."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from nri_plugin.allocation.annotations import PodOptions
+from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.state import Pod, Unmet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.machine import Machine
+
+
+class Tuned(NamedTuple):
+    """An exclusive container that asks for some host setting. A resize counts on both its sides."""
+
+    id: str
+    cpus: CpuSet
+    active: CpuSet
+    """`cpus` without idle siblings."""
+    options: PodOptions
+    devices: tuple[str, ...] = ()
+    """The PCI addresses whose interrupts are to come to it."""
+
+
+class HostTargets(NamedTuple):
+    """All that decides the host's settings, as a value that a thread can work from."""
+
+    machine: Machine
+    containers: tuple[Tuned, ...] = ()
+    quiet: CpuSet = EMPTY
+    """The CPUs that interrupts and the kernel's unbound work are to leave."""
+    spare: CpuSet = EMPTY
+    """Where work goes that is left with no CPU of its own choosing."""
+
+    def off_quiet(self, cpus: CpuSet) -> CpuSet:
+        """Return the CPUs that are not quiet, or none if no online one is among them."""
+        rest = cpus - self.quiet
+        return rest if rest & self.machine.online else EMPTY
+
+    def quiet_on(self, cpus: CpuSet) -> list[Tuned]:
+        return [each for each in self.containers if each.cpus & cpus & self.quiet]
+
+
+def tuned_containers(pod: Pod) -> tuple[Tuned, ...]:
+    # An `isolated` partition is a cgroup's setting, and so not made from these.
+    return tuple(
+        Tuned(
+            each.spec.id,
+            claim.cpus,
+            claim.grant.active | claim.target.active,
+            each.pod_options,
+            each.own_devices if each.pod_options.own_interrupts else (),
+        )
+        for each in pod.containers.values()
+        if (claim := each.claim) and claim.cpus
+        if set(each.pod_options.of_host) - {"load-balancing"}
+    )
+
+
+def host_targets(books: Books, tuned: Iterable[Tuned]) -> HostTargets:
+    containers, rules = tuple(tuned), books.rules
+    asked = CpuSet.union(each.cpus for each in containers if each.options.quiet)
+    left = rules.machine.online - books.taken
+    spare = left - rules.isolated or left or books.pool
+    return HostTargets(rules.machine, containers, asked - spare, spare)
+
+
+def note_unmet(books: Books, unmet: Mapping[str, tuple[Unmet, ...]]) -> None:
+    """Enter what the actuators could not do, by container id."""
+    for key in {*books.unmet, *unmet}:
+        if books.unmet.get(key) != unmet.get(key) and (container := books.containers.get(key)):
+            books.review(container)
+            books.touch(container.pod)
+    books.unmet = dict(unmet)
