@@ -7,7 +7,7 @@ from typing import TextIO
 import click
 
 import nri_plugin
-from benchmarks import admission, api, growth, latency, placement, resources, starting, worst
+from benchmarks import admission, api, growth, latency, placement, quiet, resources, starting, worst
 from benchmarks.results import HEADING, Row, chart
 from benchmarks.rig import Options
 from nri_plugin.errors import UserError
@@ -23,12 +23,13 @@ THROUGH_THE_SOCKET = {
     "idle": resources.idle,
     "loaded": resources.loaded,
     "api": api.api,
+    "quiet": quiet.quiet,
     "worst": worst.worst,
     "growth": growth.growth,
 }
 IN_PROCESS = {"placement": placement.main, "admission": admission.main}
 SECTIONS = (*THROUGH_THE_SOCKET, *IN_PROCESS)
-OURS_ONLY = ("disturbed", "api", *IN_PROCESS)
+OURS_ONLY = ("disturbed", "api", "quiet", *IN_PROCESS)
 PROMISES = ("worst", "growth")
 """A miss in these fails the run. They use our commands, so `--plugin` must be an nri-cpuset."""
 _AT_LEAST_ONE = click.IntRange(1)
