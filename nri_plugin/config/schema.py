@@ -193,7 +193,7 @@ KEYS: Mapping[str, Key] = {
         example="/etc/kubernetes/kubelet.conf",
     ),
     "nodeName": Key(_node_name, "node_name", needs_restart=True),
-    "publishTopology": Key(values.boolean, "publish_topology", needs_restart=True),
+    "publishTopology": Key(values.boolean, "publish_topology"),
     "evictRefusedAfter": Key(_eviction_delay, "evict_refused_after"),
     "stateDir": Key(values.path, "state_dir", needs_restart=True),
     "runDir": Key(values.path, "run_dir", needs_restart=True),

@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from http import HTTPStatus
 
 from nri_plugin.daemon.supervisor import UNIT
-from nri_plugin.devices.interfaces import Interfaces
+from nri_plugin.daemon.topology_switch import TopologySwitch
 from nri_plugin.engine.engine import Engine
 from nri_plugin.host.systemd import Systemd
 from nri_plugin.kube.api import Api, ApiFailure, back_off
@@ -20,8 +18,6 @@ from nri_plugin.kube.resource_slices import ResourceSlices
 from nri_plugin.kube.writer import Writer
 
 LEAVE_WITHIN_S = 5.0
-PUBLISHED_MARK = "topology-published"
-"""A file in `stateDir`. Without it, a node that does not publish never asks about the object."""
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +34,8 @@ class Cluster:
         self._writer, self._systemd = Writer(self.api), Systemd(engine.config.host)
         self._chores.append(Publisher(engine, self.pods, self._writer).run)
         self._chores.append(Evictor(engine, self.pods, self.api, self._writer).run)
-        self._publishes = engine.config.publish_topology
-        self._mark = engine.config.state_dir / PUBLISHED_MARK
-        self._chores.append(self._leave_mark if self._publishes else self._withdraw_if_marked)
-        if self._publishes:
-            from nri_plugin.kube.topology_publisher import TopologyPublisher
-
-            survey = Interfaces(engine.config.host).survey
-            self._chores.append(TopologyPublisher(engine, self.pods, self.api, survey).run)
+        self._topology = TopologySwitch(engine, self.pods, self.api)
+        self._chores.append(self._topology.run)
 
     async def run(self) -> None:
         """Wait for credentials, and with them the node's name. Then run every chore for good."""
@@ -63,34 +53,11 @@ class Cluster:
             async with asyncio.timeout(LEAVE_WITHIN_S):
                 if await self._systemd.is_stopping_for_good(UNIT):
                     await self._writer.label(active=False)
-                    if self._publishes:
-                        await self._withdraw()
+                    await self._topology.leave()
         except (ApiFailure, TimeoutError):
             log.warning("stopping without having updated the node's label or topology")
         finally:
             await self.api.close()
-
-    async def _leave_mark(self) -> None:
-        with suppress(OSError):
-            await asyncio.to_thread(self._mark.touch)
-
-    async def _withdraw_if_marked(self) -> None:
-        """Remove the topology that was published before `publishTopology` was turned off."""
-        pauses = back_off()
-        with suppress(OSError):
-            while await asyncio.to_thread(self._mark.exists):
-                try:
-                    await self._withdraw()
-                except ApiFailure as failure:
-                    if failure.status != HTTPStatus.FORBIDDEN:  # The rights may be gone for good.
-                        await asyncio.sleep(next(pauses))
-                        continue
-                await asyncio.to_thread(self._mark.unlink)
-
-    async def _withdraw(self) -> None:
-        from nri_plugin.kube.topology_publisher import withdraw
-
-        await withdraw(self.api)
 
     async def _keep_up(self, chore: Callable[[], Awaitable[None]]) -> None:
         """Start a chore again if it raises. Pinning must go on, whatever the API brings."""

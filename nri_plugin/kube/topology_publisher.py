@@ -87,7 +87,7 @@ class TopologyPublisher:
         self._agenda = Agenda("the node's topology", self._publish)
         self._survey, self._surveyed = survey, -math.inf
         self._ports: Ports = {}
-        self._listed = False
+        self._running = self._listed = False
         self._stored: _Stored | None = None
         self._sent: dict[str, Any] | None = None
         self._era: tuple[object, ...] = ()
@@ -99,9 +99,18 @@ class TopologyPublisher:
 
     async def run(self) -> None:
         selector = f"metadata.name={self._api.node_name}"
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._agenda.run())
-            await self._api.watch(_WATCHED, selector, self._note_list, self._note_change)
+        self._set_running(True)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._agenda.run())
+                await self._api.watch(_WATCHED, selector, self._note_list, self._note_change)
+        finally:
+            self._set_running(False)
+
+    def _set_running(self, running: bool) -> None:
+        self._running, self._listed, self._api.health.topology_published = running, False, False
+        for uid in self._pods.known:
+            self._note_choice(uid)
 
     def _soon(self) -> None:
         self._agenda.add(_KEY, SETTLE_S)
@@ -114,7 +123,7 @@ class TopologyPublisher:
 
     def _note_choice(self, uid: str) -> None:
         pod = self._pods.known.get(uid)
-        text = pod.choice if pod and not pod.deleting else ""
+        text = pod.choice if pod and self._running and not pod.deleting else ""
         if text != self._choices.pop(uid, ""):
             self._engine.promise(uid, read_choice(text, pod.api_uid, pod.shape) if pod else None)
         if text:

@@ -1,6 +1,7 @@
 """The real daemon publishes to a real API server, with a node's credentials."""
 
 import random
+import signal
 import ssl
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from nri_plugin.allocation.choice import CHOICE_ANNOTATION, write_choice
 from nri_plugin.allocation.forecast import forecast
 from nri_plugin.allocation.published import read_node
 from nri_plugin.allocation.workload import PodSpec, Qos
+from nri_plugin.daemon.topology_switch import MARK
 from nri_plugin.kube.fingerprint import pods_fingerprint
 from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.manifests.shape import shape_of
@@ -145,15 +147,20 @@ def test_another_publisher_is_left_in_charge_until_its_object_is_deleted(cluster
 
 
 def test_the_object_goes_with_the_setting_and_with_the_daemon(cluster, node, settings):
-    wait_until(lambda: any(node.state_dir.glob("topology-*")))
-    node.configure(settings | {"reservedSystemCPUs": "0", "publishTopology": False})
-    node.daemon.restart()
-    wait_until(lambda: not attributes(cluster))
+    def turn(on, apply=lambda: node.daemon.signal(signal.SIGHUP)):
+        node.configure(settings | {"reservedSystemCPUs": "0", "publishTopology": on})
+        apply()
+        wait_until(lambda: bool(attributes(cluster)) == (node.state_dir / MARK).exists() == on)
 
-    node.configure(settings | {"reservedSystemCPUs": "0"})
+    turn(True)
+    turn(False, node.daemon.restart)
+    turn(True)
+    turn(False)
+    turn(True)
+
     node.daemon.stop()
     with_prelude(node, _STOPS_FOR_GOOD)
-    wait_until(lambda: attributes(cluster))
+    wait_until(lambda: metric(node, "topology_published"))
     assert (node.daemon.stop(), attributes(cluster)) == (0, {})
 
 
