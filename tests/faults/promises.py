@@ -34,6 +34,9 @@ class Promises:
         for pod in filter(is_pod_level, self.pods):
             if pod.is_running("debugger") or (pod in self.failed and pod.is_running()):
                 wait_until(lambda pod=pod: self._is_within_total(pod))
+            elif pod.refusals and not pod.is_running() and pod.is_running("side"):
+                # A refusal can show up a wrong guess, and its reply does not wait for systemd.
+                wait_until(lambda pod=pod: self._has_quotas(pod))
         self._check_books(settled)
 
     def _is_within_total(self, pod):
@@ -46,6 +49,11 @@ class Promises:
         pool = self.node.shared_cpus()
         shared = (e["container"] for e in own if not e["exclusive"])
         return within and all(pool <= pod.cpus(name) for name in shared if pod.is_running(name))
+
+    def _has_quotas(self, pod):
+        listed = ask(self.node.run_dir, "status")["containers"]
+        (side,) = (each for each in listed if each["subject"] == f"{pod.manifest.key}/side")
+        return side["exclusive"] or pod.quota("side")
 
     def _check_books(self, settled):
         status = ask(self.node.run_dir, "status")
