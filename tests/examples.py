@@ -1,6 +1,7 @@
 """Finds the shell examples of the README and the docs, and says where each one is run."""
 
 import re
+import shutil
 import textwrap
 from enum import Enum
 from pathlib import Path
@@ -18,7 +19,7 @@ _CANNOT_RUN = re.compile(
     r"\b(apt-get|helm)\b|\.ci/run|-m lab|tests[./]lab|scripts/test *(#|$)", re.M
 )
 _HARMLESS = re.compile(
-    r"scripts/(test|setup) |\.venv/bin/python -m (benchmarks|tests)\b"
+    r"scripts/(test|setup) |packaging/build |\.venv/bin/python -m (benchmarks|tests)\b"
     r"|(scripts/)?nri-cpuset (simulate|topology)\b|eval \"\$\(_NRI_CPUSET_COMPLETE="
 )
 
@@ -61,6 +62,10 @@ def examples_in(page, text):
 
 
 EXAMPLES = [each for page in PAGES for each in examples_in(page.name, page.read_text())]
+
+
+def can_build_packages():
+    return all(map(shutil.which, ("apt-get", "buildah", "micromamba", "rpmbuild", "strip")))
 
 
 def examples_for(place):

@@ -10,7 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.examples import BASH, EXAMPLES, PODS_YAML, ROOT, Place, examples_for, examples_in
+from tests.examples import (
+    BASH,
+    EXAMPLES,
+    PODS_YAML,
+    ROOT,
+    Place,
+    can_build_packages,
+    examples_for,
+    examples_in,
+)
 
 HAS_FUZZER = importlib.util.find_spec("atheris") is not None
 
@@ -58,6 +67,8 @@ def test_where_a_block_is_run(block, place):
 def test_an_example_works_as_printed(checkout, example):
     if "tests.fuzz" in example.script and not HAS_FUZZER:
         pytest.skip("it needs `scripts/setup fuzz`")
+    if "packaging/build" in example.script and not can_build_packages():
+        pytest.skip("it needs the programs that docs/install.md lists")
     environment = {**os.environ, "PATH": f"{checkout}/.venv/bin:{os.environ['PATH']}"}
     done = subprocess.run(
         [*BASH, example.script],

@@ -11,9 +11,13 @@ from tests.examples import Place, examples_for
 from tests.lab.guest import HOME
 
 CHECKOUT = Path(__file__).parents[2]
+LOCK = CHECKOUT / "requirements.lock"
 SHARE = HOME / "share"
 PYTHON = "/opt/nri-cpuset/bin/python"
 INSTALLATION = next(each.script for each in examples_for(Place.NODE) if "-m venv" in each.script)
+PACKAGE_INSTALLATION = next(
+    each.script for each in examples_for(Place.NODE) if "dpkg --install" in each.script
+)
 README_COMMANDS = tuple(line.removeprefix("sudo ") for line in INSTALLATION.splitlines())
 
 
@@ -22,7 +26,7 @@ def share_checkout():
     shutil.rmtree(clone, ignore_errors=True)
     for name in ("nri_plugin", "protos", "systemd"):
         shutil.copytree(CHECKOUT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", LOCK.name):
         shutil.copy(CHECKOUT / name, clone)
     for plugin in Path(__file__).parent.glob("*_plugin.py"):
         shutil.copy(plugin, clone)
@@ -32,15 +36,16 @@ def share_wheels(python):
     """All that pip needs under that Python. Returns the directory's name in the guest."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     needed = project["project"]["dependencies"] + project["build-system"]["requires"]
-    wheels = SHARE / f"wheels-{python}-{hashlib.sha256(str(needed).encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(str(needed).encode() + LOCK.read_bytes()).hexdigest()
+    wheels, locked = SHARE / f"wheels-{python}-{digest[:12]}", f"--constraint={LOCK}"
     if not wheels.exists():
         draft, pip = SHARE / "draft", [sys.executable, "-m", "pip", "--quiet"]
         shutil.rmtree(draft, ignore_errors=True)
         # It is published only as source, and pip cannot build for another Python.
-        subprocess.run([*pip, "wheel", "--no-deps", "-w", draft, "cgroupspy"], check=True)
+        subprocess.run([*pip, "wheel", "--no-deps", locked, "-w", draft, "cgroupspy"], check=True)
         target = [f"--python-version={python}", "--only-binary=:all:", f"--find-links={draft}"]
         target += [f"--platform={tag}_x86_64" for tag in ("manylinux2014", "manylinux_2_28")]
-        subprocess.run([*pip, "download", "-d", draft, *target, *needed], check=True)
+        subprocess.run([*pip, "download", locked, "-d", draft, *target, *needed], check=True)
         draft.rename(wheels)
     return f"/share/{wheels.name}"
 

@@ -23,9 +23,10 @@ PAGES_WITH_OWN_TEST = ("README.md", "resizing.md", "install.md")
 
 
 def on_page(page):
-    """The installation is left out, since `product.install` has run it on this guest."""
+    """The installations are left out, since `product` runs them."""
+    installations = product.INSTALLATION, product.PACKAGE_INSTALLATION
     ours = [each for each in examples_for(Place.NODE) if each.page == page]
-    return [each for each in ours if each.script != product.INSTALLATION]
+    return [each for each in ours if each.script not in installations]
 
 
 def run(node, example, setting=":"):
