@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import re
 
+from nri_plugin.allocation.runtimes import CONTAINERD, PROFILES
 from nri_plugin.allocation.workload import Qos
 
 USUAL_ROOTS = ("kubepods.slice", "kubepods")
 MAX_PATH = 1024
 
 _SEPARATOR = re.compile("[-_]")
+_MONITORS = tuple(filter(None, (profile.monitor_prefix for profile in PROFILES)))
 _CLASSES = {"kubepods": Qos.GUARANTEED, "burstable": Qos.BURSTABLE, "besteffort": Qos.BEST_EFFORT}
 
 
@@ -37,8 +39,8 @@ def container_cgroup(pod: str, cgroups_path: str, container_id: str) -> str:
     """Return a container's cgroup, directly below its pod's, or nothing if that is unknown."""
     if pod.endswith(".slice"):
         fields = cgroups_path.split(":")
-        prefix, name = fields[1:] if len(fields) == 3 else ("cri-containerd", container_id)
-        leaf = f"{prefix}-{name}.scope"
+        name = "-".join(fields[1:]) if len(fields) == 3 else CONTAINERD.scope_prefix + container_id
+        leaf = f"{name}.scope"
     else:
         leaf = cgroups_path.rpartition("/")[2] or container_id
     return f"{pod}/{leaf}" if pod and _components(leaf) == [leaf] else ""
@@ -48,6 +50,11 @@ def ids_in(cgroup: str) -> list[str]:
     """List the ids that a cgroup could be named after, behind a prefix such as `crio-conmon-`."""
     name = cgroup.rpartition("/")[2].removesuffix(".scope")
     return [name, *(name[separator.end() :] for separator in _SEPARATOR.finditer(name))]
+
+
+def is_monitor(cgroup: str) -> bool:
+    """Whether the cgroup is that of a process that watches a container, and is named after it."""
+    return cgroup.rpartition("/")[2].startswith(_MONITORS)
 
 
 def parent(cgroup: str) -> str:

@@ -72,16 +72,24 @@ class Audit(NamedTuple):
 
     def _inheriting(self, path: str) -> Iterator[Drift]:
         """Widen the cpuset of a shared container, which should leave its parent to decide."""
-        found, online = self.cgroups[path].cpus, self.books.rules.machine.online
-        if found and not self.books.pool <= found:
-            self.repair(path, Setting(online))
-            yield Drift(path, Cause.CPUSET, f"cpuset.cpus was {found}, not {online}")
+        online = self.books.rules.machine.online
+        for each in self.cgroups.with_sub_cgroup(path):
+            if (found := self.cgroups[each].cpus) and not self.books.pool <= found:
+                self.repair(path, Setting(online))
+                yield Drift(path, Cause.CPUSET, f"cpuset.cpus was {found}, not {online}")
 
     def _compare(self, path: str, setting: Setting, *, ours: bool) -> Iterator[Drift]:
         """Compare one cgroup with a setting. If its cpuset is `ours`, the file has to be there."""
-        cgroup, online = self.cgroups[path], self.books.rules.machine.online
+        for each in self.cgroups.with_sub_cgroup(path):
+            yield from self._compare_files(path, each, setting, ours=ours)
+
+    def _compare_files(
+        self, path: str, read: str, setting: Setting, *, ours: bool
+    ) -> Iterator[Drift]:
+        """Compare the files of `read`, which is `path` or its sub-cgroup. A repair mends both."""
+        cgroup, online = self.cgroups[read], self.books.rules.machine.online
         found = cgroup.cpus
-        if found is None and ours and self.cgroups.exists(path):
+        if found is None and ours and self.cgroups.exists(read):
             found = EMPTY
         if setting.cpus and found is not None and found & online != setting.cpus:
             self.repair(path, Setting(setting.cpus))

@@ -8,7 +8,6 @@ systemd knows nothing of these files, and leaves them alone.
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +24,7 @@ from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import Config, HostIsolation
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.host.cgroups import Cgroups
-from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.kernel import kernel_version
 from nri_plugin.host.store import Stored
 from nri_plugin.placement.policy import CpuOption, Policy
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -37,11 +36,8 @@ log = logging.getLogger(__name__)
 
 def partitions_supported(host_root: Path) -> bool:
     host = HostPaths(host_root)
-    release = re.match(
-        r"(\d+)\.(\d+)", read_text(str(host.ours("/proc/sys/kernel/osrelease"))) or ""
-    )
-    if release:
-        return (int(release[1]), int(release[2])) >= OLDEST_KERNEL
+    if version := kernel_version(host):
+        return version >= OLDEST_KERNEL
     return any(host.ours("/sys/fs/cgroup").glob("*/cpuset.cpus.exclusive"))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nri_plugin.allocation.cgroup_paths import ids_in, parent, pod_cgroup, qos_cgroups
+from nri_plugin.allocation.cgroup_paths import ids_in, is_monitor, parent, pod_cgroup, qos_cgroups
 from nri_plugin.allocation.records import ClaimRecord, PodRecord
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Qos
@@ -41,8 +41,8 @@ async def clear_cpusets(
     for path, setting in settings.items():
         with suppress(OSError):
             cgroups.write(path, setting)
-            if setting.cpus:
-                cgroups[path].cpus = EMPTY
+            for each in cgroups.with_sub_cgroup(path) if setting.cpus else ():
+                cgroups[each].cpus = EMPTY
     units = []
     # A scope that has a property has no hook's devices left to lose.
     for path in (each for each in settings if systemd.manages(each) or systemd.has_cpuset(each)):
@@ -60,7 +60,8 @@ def running_containers(
 ) -> Iterator[tuple[PodRecord, str, ClaimRecord, str]]:
     """Yield the pod, name, claim and cgroup of each stored container that is still there."""
     for pod in stored.pods.values():
-        by_id = {each: path for path in cgroups.children(pod.cgroup) for each in ids_in(path)}
+        paths = [path for path in cgroups.children(pod.cgroup) if not is_monitor(path)]
+        by_id = {each: path for path in paths for each in ids_in(path)}
         for name, claim in pod.claims.items():
             if claim.container in by_id:
                 yield pod, name, claim, by_id[claim.container]

@@ -6,6 +6,7 @@ Any cgroup can vanish at any moment, so a read of one that is not there gives No
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +16,7 @@ from cgroupspy.interfaces import BaseFileInterface
 from cgroupspy.nodes import Node
 
 from nri_plugin.allocation.cgroup_paths import parent
+from nri_plugin.allocation.runtimes import SUB_CGROUP
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US
 from nri_plugin.config.paths import HostPaths
@@ -111,6 +113,28 @@ class Cgroups:
         with suppress(OSError), os.scandir(f"{self.mount}/{path}") as entries:
             yield from (f"{path}/{entry.name}" for entry in entries if entry.is_dir())
 
+    def with_sub_cgroup(self, path: str) -> list[str]:
+        """List the cgroup, and the child in which crun repeats a container's settings if any."""
+        child = f"{path}/{SUB_CGROUP}"
+        return [path, child] if path.endswith(".scope") and self.exists(child) else [path]
+
+    def threads(self, cgroup: str, deadline: float) -> Iterator[int]:
+        """Yield the threads in and below a cgroup, as far as they can be listed by the deadline.
+
+        The oldest and the newest come first, which are the likeliest to be pinned.
+        """
+        threads: list[int] = []
+        unread = [cgroup] if cgroup else []
+        while unread and time.monotonic() < deadline:
+            path = unread.pop()
+            unread += self.children(path)
+            with suppress(OSError), open(f"{self.mount}/{path}/cgroup.threads", "rb", 0) as file:
+                threads += map(int, filter(bytes.isdigit, file.read().split()))
+        # A thread outside our pid namespace is listed as 0, which to a system call means ourselves.
+        threads = sorted(filter(None, threads))
+        for at in range(len(threads)):
+            yield threads[-1 - at // 2 if at % 2 else at // 2]
+
     def effective_cpus(self, path: str) -> CpuSet:
         """Return the CPUs on which the kernel lets the cgroup's processes run."""
         cgroup = self[path]
@@ -132,11 +156,11 @@ class Cgroups:
         return int(text) if text.isdecimal() and int(text) < _NO_LIMIT_BYTES else 0
 
     def write(self, path: str, setting: Setting) -> None:
-        """Write a setting to the cgroup's files. Raises OSError."""
-        cgroup = self[path]
-        if setting.cpus:
-            cgroup.cpus = setting.cpus
-        if setting.mems:
-            cgroup.mems = setting.mems
-        if setting.quota:
-            cgroup.quota = setting.quota, setting.period
+        """Write a setting to the cgroup's files, and to crun's copies of them. Raises OSError."""
+        for cgroup in map(self.__getitem__, self.with_sub_cgroup(path)):
+            if setting.cpus:
+                cgroup.cpus = setting.cpus
+            if setting.mems:
+                cgroup.mems = setting.mems
+            if setting.quota:
+                cgroup.quota = setting.quota, setting.period

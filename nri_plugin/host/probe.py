@@ -145,7 +145,7 @@ class HostProbe:
         seconds = SCAN_SECONDS if self._seconds_left is None else self._seconds_left * 2 / 3
         deadline, lists = began + seconds, set()
         # The container can make as many cgroups as it likes, so listing gets half of the time.
-        for thread in _from_both_ends(self._threads(container.cgroup, began + seconds / 2)):
+        for thread in self._cgroups.threads(container.cgroup, began + seconds / 2):
             if time.monotonic() > deadline:
                 break
             if allowed := _ALLOWED.search(read_text(f"{self._proc}/{thread}/status") or ""):
@@ -154,31 +154,8 @@ class HostProbe:
             self._seconds_left -= time.monotonic() - began
         return tuple(filter(None, map(CpuSet.parse_or_empty, sorted(lists))))
 
-    def _threads(self, cgroup: str, deadline: float) -> list[int]:
-        threads: list[int] = []
-        unread = [cgroup] if cgroup else []
-        while unread and time.monotonic() < deadline:
-            path = unread.pop()
-            unread += self._cgroups.children(path)
-            try:
-                with open(
-                    f"{self._cgroups.mount}/{path}/cgroup.threads", "rb", buffering=0
-                ) as file:
-                    listed = file.readall()
-            except OSError:
-                continue
-            threads += map(int, filter(bytes.isdigit, listed.split()))
-        return threads
-
 
 def _least_millicpus(weight: int) -> int:
     """Return the smallest request to which kubelet gives a pod's cgroup this `cpu.weight`."""
     shares = 2 + math.ceil((weight - 1) * 262142 / 9999)
     return math.ceil(shares * 1000 / 1024) if weight > 1 else 0
-
-
-def _from_both_ends(threads: Iterable[int]) -> Iterator[int]:
-    """Yield the oldest and the newest threads first, which are the likeliest to be pinned."""
-    ordered = sorted(threads)
-    for at in range(len(ordered)):
-        yield ordered[-1 - at // 2 if at % 2 else at // 2]

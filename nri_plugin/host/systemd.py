@@ -25,6 +25,7 @@ from jeepney import (
 from jeepney.auth import BEGIN, Authenticator
 from jeepney.io.asyncio import DBusConnection, open_dbus_connection
 
+from nri_plugin.allocation.runtimes import PROFILES
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.kernelfile import read_text
@@ -39,7 +40,7 @@ _INFINITY = 2**64 - 1
 _CALLS_AT_ONCE = 64
 """The bus allows a connection 128 unanswered calls."""
 _GIVE_UP_S = 30
-_PODS = re.compile(r"kubepods-|^(cri-containerd|crio)-")
+_PODS = re.compile("|".join(["kubepods-", *(f"^{each.scope_prefix}" for each in PROFILES)]))
 _SET = re.compile(r"^AllowedCPUs=[0-9]", re.MULTILINE)
 _DROP_IN_DIRECTORIES = ("transient", "system.control")
 _FAILURES = (OSError, EOFError, AuthenticationError, DBusErrorResponse)

@@ -26,7 +26,7 @@ from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.kubelet import Kubelet, KubeletService, find_kubelet, find_service
-from nri_plugin.host.discovery.programs import Version, flag_value
+from nri_plugin.host.discovery.programs import Version, find_process, flag_value
 from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
@@ -113,6 +113,11 @@ class NodeFacts:
     @property
     def rancher_dir(self) -> str:
         return self.kubelet_service.rancher_dir
+
+    @cached_property
+    def runs_cri_o(self) -> bool:
+        """Whether CRI-O runs here, and containerd does not."""
+        return bool(find_process(self.host, "crio")) and not find_process(self.host, "containerd")
 
     @cached_property
     def containerd_version(self) -> Version | None:

@@ -106,14 +106,12 @@ class CgroupTree:
     def pod_cgroup(self, qos: Qos, uid: str) -> str:
         return self._path([*self._kubepods, *_QOS_NAMES[qos], f"pod{uid}"])
 
-    def scope(self, pod_cgroup: str, container_id: str) -> tuple[str, str]:
+    def scope(self, pod_cgroup: str, prefix: str, container_id: str) -> tuple[str, str]:
         """Return a container's cgroup, and the runtime's name for it (`cgroups_path`)."""
+        cgroup = f"{pod_cgroup}/{prefix}{container_id}"
         if self.driver is Driver.CGROUPFS:
-            return f"{pod_cgroup}/{container_id}", f"/{pod_cgroup}/{container_id}"
-        return (
-            f"{pod_cgroup}/cri-containerd-{container_id}.scope",
-            f"{pod_cgroup.rpartition('/')[2]}:cri-containerd:{container_id}",
-        )
+            return cgroup, f"/{cgroup}"
+        return f"{cgroup}.scope", f"{pod_cgroup.rpartition('/')[2]}:{prefix[:-1]}:{container_id}"
 
     def make_pod(self, cgroup: str, scalars: Mapping[str, int]) -> None:
         hugetlb = {
@@ -126,6 +124,12 @@ class CgroupTree:
         """Make a container's cgroup, and leave it empty."""
         self._make(scope, {"cgroup.subtree_control": ""})
         self._threads[scope] = []
+
+    def start_process_below(self, scope: str, child: str) -> int:
+        """Make a container's cgroup as crun does, with its process in `child`."""
+        self._make(scope)
+        self._threads[scope] = []
+        return self.start_process(child)
 
     def start_process(self, scope: str) -> int:
         """Make a container's cgroup, with one process in it, and return the pid."""

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from nri_plugin.allocation.runtimes import CONTAINERD, CRI_O
 from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.manifests.cri import DEFAULT_CFS, Cfs
 from nri_plugin.manifests.pod import PodManifest
@@ -36,6 +37,7 @@ from nri_plugin.topology.machine import Machine
 
 # -P keeps the current directory off the module path.
 COMMAND = (sys.executable, "-P", "-m", "nri_plugin")
+_CRI_O_VERSION = "1.36.0"
 _LOOPBACK = "127.0.0.1"
 # A socket's path has 107 bytes at most, and kubelet's lies 70 below the directory chosen here.
 _LONGEST_PARENT = 36
@@ -102,15 +104,9 @@ class SimulatedNode:
         self.port.disconnect()
         wait_until(lambda: self.port.connected)
 
-    def restart_runtime(self, forget_updates: bool = False) -> None:
-        """Restart the runtime, and wait for a running daemon to come back.
-
-        With `forget_updates` it then lists each container as it was created, as CRI-O does.
-        """
-        self.port.close()
-        if forget_updates:
-            self.runtime.forget_updates()
-        self.port.open()
+    def restart_runtime(self) -> None:
+        """Restart the runtime, and wait for a running daemon to come back."""
+        self.runtime.restart()
         wait_until(lambda: self.port.connected or not self.daemon.running, _RECONNECT_TIMEOUT_S)
 
     def reboot(self, start: bool = True) -> None:
@@ -153,6 +149,8 @@ def simulated_node(
     *,
     driver: Driver = Driver.SYSTEMD,
     containerd: str = DEFAULT_VERSION,
+    cri_o: bool = False,
+    crun: bool = False,
     partitions: bool = False,
     cfs: Cfs = DEFAULT_CFS,
     cgroup_root: str = "",
@@ -167,7 +165,8 @@ def simulated_node(
     with tempfile.TemporaryDirectory(prefix="nri-", dir=_parent_directory()) as name:
         directory = Path(name)
         host = HostTree(directory / "host", machine, driver, partitions, cfs, cgroup_root)
-        runtime = Runtime(directory / "nri.sock", host.cgroups, containerd)
+        version, profile = (_CRI_O_VERSION, CRI_O) if cri_o else (containerd, CONTAINERD)
+        runtime = Runtime(directory / "nri.sock", host.cgroups, version, profile, crun)
         with closing(runtime.port):
             node = SimulatedNode(directory, host, runtime)
             node.configure(config or {})

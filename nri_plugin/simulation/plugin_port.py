@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 
 from google.protobuf.message import DecodeError
 
+from nri_plugin.allocation.runtimes import CONTAINERD
 from nri_plugin.nri.framing import MAX_BODY
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation.link import UNIMPLEMENTED, Dropped, Exchange, Link
@@ -40,6 +41,8 @@ class NriEvent(IntEnum):
     PostUpdatePodSandbox = 13
 
 
+_CRI_O_SPEAKS_AS = (2, 2, 0)
+"""CRI-O 1.35 and 1.36 have the NRI of containerd 2.2."""
 _ALWAYS_METHODS = {
     NriEvent.CreateContainer,
     NriEvent.UpdateContainer,
@@ -65,10 +68,13 @@ class Contents(Protocol):
 class PluginPort:
     """Serves one plugin. Its next connection replaces the last."""
 
-    def __init__(self, path: Path, version: str, contents: Contents) -> None:
-        self.path = path
+    def __init__(self, path: Path, version: str, contents: Contents, name: str) -> None:
+        self.path, self.name = path, name
         self.version = version
         self.release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+        """The release of containerd whose NRI it speaks."""
+        if name != CONTAINERD.name:
+            self.release = _CRI_O_SPEAKS_AS
         self.request_timeout = REQUEST_TIMEOUT_S
         """For connections made from now on."""
         self.synchronize_part_bytes = MAX_BODY - 1024
@@ -191,7 +197,7 @@ class PluginPort:
             self.sessions += 1
 
     def _configure(self, link: Link) -> int:
-        request = nri.ConfigureRequest(runtime_name="containerd", runtime_version=self.version)
+        request = nri.ConfigureRequest(runtime_name=self.name, runtime_version=self.version)
         if self.release >= (1, 7, 26):
             request.registration_timeout = int(REGISTRATION_TIMEOUT_S * 1000)
             request.request_timeout = int(self.request_timeout * 1000)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from nri_plugin.allocation.cgroup_paths import parent
 from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.manifests.cri import (
@@ -271,7 +272,8 @@ class Pod:
 
     def quota(self, name: str = "app") -> int | None:
         """Return the tighter of a container's quota and the pod's, in microseconds a period."""
-        quotas = map(self._cgroups.quota, (self._scope(name), self.cgroup))
+        inner = self._scope(name)
+        quotas = map(self._cgroups.quota, {inner, parent(inner), self.cgroup})
         return min(filter(None, quotas), default=None)
 
     def pin_thread(self, name: str, cpus: CpuSet) -> int:
@@ -286,7 +288,7 @@ class Pod:
         if not container or container.state not in (State.STARTING, State.RUNNING):
             why = self.refusals.get(name, "it was not refused")
             raise LookupError(f"{self.manifest.key}/{name} is not running: {why}")
-        return self.sandbox.pause_cgroup if self._gvisor else container.cgroup
+        return self.sandbox.pause_cgroup if self._gvisor else container.inner_cgroup
 
     def _run_sandbox(self) -> None:
         manifest = self.manifest

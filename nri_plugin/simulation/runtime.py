@@ -1,4 +1,4 @@
-"""What containerd does with sandboxes and containers, one step a method.
+"""What containerd or CRI-O does with sandboxes and containers, one step a method.
 
 Each step returns once the plugin has answered and the answer has reached the cgroups. Creating and
 starting come in two halves, because other events can fall between them.
@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
+from nri_plugin.allocation.runtimes import CONTAINERD, SUB_CGROUP, RuntimeProfile
 from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.manifests.cri import MIN_SHARES
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation import messages
-from nri_plugin.simulation.cgroups import CgroupTree
+from nri_plugin.simulation.cgroups import CgroupTree, Driver
 from nri_plugin.simulation.plugin_port import Call, NriEvent, PluginPort, Refused
 
 DEFAULT_VERSION = "2.1.9"
@@ -53,6 +54,8 @@ class Container:
     """The stored spec, which is what events report."""
     sandbox: Sandbox
     cgroup: str
+    inner_cgroup: str
+    """Where its processes are: `cgroup`, or crun's child of it."""
     state: State = State.CREATING
     first_spec: nri.LinuxResources = field(default_factory=nri.LinuxResources)
     """The resources that it was created with, after the plugin's adjustment."""
@@ -69,15 +72,25 @@ class Container:
 class Runtime:
     """Keeps sandboxes and containers, tells the plugin of each step, and writes their cgroups."""
 
-    def __init__(self, socket: Path, cgroups: CgroupTree, version: str = DEFAULT_VERSION) -> None:
-        self.cgroups = cgroups
+    def __init__(
+        self,
+        socket: Path,
+        cgroups: CgroupTree,
+        version: str = DEFAULT_VERSION,
+        profile: RuntimeProfile = CONTAINERD,
+        crun: bool = False,
+    ) -> None:
+        self.cgroups, self.profile = cgroups, profile
+        self._has_units = cgroups.driver is Driver.SYSTEMD
+        self._prefix = profile.scope_prefix if self._has_units else profile.cgroupfs_prefix
+        self._has_sub_cgroups = crun and self._has_units
         self.sandboxes: dict[str, Sandbox] = {}
         self.containers: dict[str, Container] = {}
         self.updates_of_others = 0
         """Updates asked for beside the request's own container. Each costs a `runc update`."""
         self._serials = itertools.count()
         self._withheld: dict[NriEvent, list[Call]] = {}
-        self.port = PluginPort(socket, version, self)
+        self.port = PluginPort(socket, version, self, profile.name)
 
     def new_id(self) -> str:
         """Return an id that looks random, and is the same in every run."""
@@ -105,11 +118,13 @@ class Runtime:
     ) -> Sandbox:
         """Start the sandbox that kubelet describes in `message`, below the pod's `cgroup`."""
         message.id = self.new_id()
-        scope, cgroups_path = self.cgroups.scope(cgroup, message.id)
+        scope, cgroups_path = self.cgroups.scope(cgroup, self._prefix, message.id)
         with self.port.turn():
             pid = self.cgroups.start_process(scope)
             self.cgroups.set_shares(scope, MIN_SHARES)
             messages.complete_sandbox(message, cgroup, cgroups_path, pid)
+            if self._has_units and not self.profile.whole_parent:
+                message.linux.cgroup_parent = cgroup.rpartition("/")[2]
             sandbox = Sandbox(message, qos, cgroup, scope, pid, gvisor)
             self.sandboxes[message.id] = sandbox
             try:
@@ -143,11 +158,12 @@ class Runtime:
         devices: Iterable[Device] = (),
     ) -> Container:
         container_id = self.new_id()
-        scope, cgroups_path = self.cgroups.scope(sandbox.cgroup, container_id)
+        scope, cgroups_path = self.cgroups.scope(sandbox.cgroup, self._prefix, container_id)
         message = messages.container_message(
             sandbox.message, sandbox.qos, container_id, name, cgroups_path, restarts, devices
         )
-        container = Container(message, sandbox, scope)
+        nested = self._has_sub_cgroups and not sandbox.gvisor
+        container = Container(message, sandbox, scope, f"{scope}/{SUB_CGROUP}" if nested else scope)
         messages.overlay(container.spec, resources)
         with self.port.turn():
             try:
@@ -157,9 +173,10 @@ class Runtime:
                     raise Refused("the plugin asked to update the container being created")
                 self._apply_all(reply.update)
             except Refused:
-                messages.drop_kubelet_annotations(message)
-                self._notify_stop(container)
-                self._notify(NriEvent.RemoveContainer, sandbox, container)
+                if self.profile.reports_refused:
+                    messages.drop_kubelet_annotations(message)
+                    self._notify_stop(container)
+                    self._notify(NriEvent.RemoveContainer, sandbox, container)
                 raise
             messages.overlay(container.spec, reply.adjust.linux.resources)
             container.first_spec.CopyFrom(container.spec)
@@ -177,12 +194,10 @@ class Runtime:
     def begin_start(self, container: Container) -> None:
         """Make the container's cgroup. Its program's first instruction comes right after this."""
         with self.port.turn():
-            if container.sandbox.gvisor:
-                self.cgroups.make_scope(container.cgroup)
-                messages.set_pid(container.message, container.sandbox.pid)
-            else:
-                messages.set_pid(container.message, self.cgroups.start_process(container.cgroup))
-            self._enforce(container)
+            if monitor := self._monitor_cgroup(container):
+                self.cgroups.start_process(monitor)
+            messages.set_pid(container.message, self._start_process(container))
+            self._enforce(container, container.spec)
             container.state = State.STARTING
             try:
                 self._send(NriEvent.StartContainer, container.sandbox, container)
@@ -203,12 +218,8 @@ class Runtime:
             self._apply_all(updates, but=container.id)
             if fail:
                 raise Refused("runc update failed")
-            messages.overlay(container.spec, wanted)
-            for update in updates:
-                if update.container_id == container.id:
-                    messages.overlay(container.spec, update.linux.resources)
-            if container.state is State.RUNNING:
-                self._enforce(container)
+            own = (each.linux.resources for each in updates if each.container_id == container.id)
+            self._change(container, wanted, *own)
             self._notify(NriEvent.PostUpdateContainer, container.sandbox, container)
 
     def stop(self, container: Container) -> None:
@@ -222,11 +233,13 @@ class Runtime:
             del self.containers[container.id]
             self._notify(NriEvent.RemoveContainer, container.sandbox, container)
 
-    def forget_updates(self) -> None:
-        """Put each spec back to what it was at creation, as a restart of CRI-O does."""
+    def restart(self) -> None:
+        """Go away and come back. CRI-O then has each spec as it was at creation."""
+        self.port.close()
         with self.port.turn():
-            for container in self.containers.values():
+            for container in () if self.profile.keeps_updates else self.containers.values():
                 container.spec.CopyFrom(container.first_spec)
+        self.port.open()
 
     def lose_processes(self) -> None:
         """Mark everything as stopped, without an event, as containerd finds it after a boot."""
@@ -247,9 +260,7 @@ class Runtime:
         self.updates_of_others += 1
         container = self.containers.get(update.container_id)
         if container and container.state not in (State.CREATING, State.EXITED):
-            messages.overlay(container.spec, update.linux.resources)
-            if container.state is State.RUNNING:
-                self._enforce(container)
+            self._change(container, update.linux.resources)
 
     def _apply_all(self, updates: Sequence[nri.ContainerUpdate], but: str = "") -> None:
         if len({update.container_id for update in updates}) < len(updates):
@@ -258,19 +269,44 @@ class Runtime:
             if update.container_id != but:
                 self.apply(update)
 
-    def _enforce(self, container: Container) -> None:
-        """Write the whole stored spec to the cgroup, as runc does. That undoes direct writes."""
-        cpu = container.spec.cpu
-        for name, value in (("cpuset.cpus", cpu.cpus), ("cpuset.mems", cpu.mems)):
-            if value:
-                self.cgroups.write(container.cgroup, name, value)
-        self.cgroups.set_quota(container.cgroup, cpu.quota.value, cpu.period.value)
-        self.cgroups.set_shares(container.cgroup, cpu.shares.value or MIN_SHARES)
+    def _start_process(self, container: Container) -> int:
+        if container.sandbox.gvisor:
+            self.cgroups.make_scope(container.cgroup)
+            return container.sandbox.pid
+        if container.inner_cgroup != container.cgroup:
+            return self.cgroups.start_process_below(container.cgroup, container.inner_cgroup)
+        return self.cgroups.start_process(container.cgroup)
+
+    def _monitor_cgroup(self, container: Container) -> str:
+        prefix = self.profile.monitor_prefix
+        return prefix and self.cgroups.scope(container.sandbox.cgroup, prefix, container.id)[0]
+
+    def _change(self, container: Container, *changes: nri.LinuxResources) -> None:
+        given = nri.LinuxResources()
+        for change in changes:
+            messages.overlay(given, change)
+        messages.overlay(container.spec, given)
+        if container.state is State.RUNNING:
+            self._enforce(container, container.spec if self.profile.whole_updates else given)
+
+    def _enforce(self, container: Container, resources: nri.LinuxResources) -> None:
+        """Write the resources to the cgroup, as runc and crun do. That undoes direct writes."""
+        cpu, whole = resources.cpu, resources is container.spec
+        for cgroup in dict.fromkeys((container.cgroup, container.inner_cgroup)):
+            for name, value in (("cpuset.cpus", cpu.cpus), ("cpuset.mems", cpu.mems)):
+                if value:
+                    self.cgroups.write(cgroup, name, value)
+            if whole or cpu.quota.value:
+                self.cgroups.set_quota(cgroup, cpu.quota.value, cpu.period.value)
+            if whole or cpu.shares.value:
+                self.cgroups.set_shares(cgroup, cpu.shares.value or MIN_SHARES)
 
     def _stop(self, container: Container) -> None:
         if container.state is not State.EXITED:
             container.state = State.EXITED
-            self.cgroups.remove(container.cgroup)
+            cgroups = container.inner_cgroup, container.cgroup, self._monitor_cgroup(container)
+            for cgroup in dict.fromkeys(filter(None, cgroups)):
+                self.cgroups.remove(cgroup)
             self._notify_stop(container)
             container.message.state = nri.CONTAINER_STOPPED
 

@@ -105,11 +105,12 @@ def test_a_garbled_boot_record_costs_only_itself(make_node):
 
 
 @pytest.mark.parametrize(("first", "then"), [(2, 6), (6, 2), (1.5, 4), (4, 1.5)])
-def test_a_runtime_that_lists_the_first_size_does_not_undo_a_resize(node, first, then):
+def test_a_runtime_that_lists_the_first_size_does_not_undo_a_resize(make_node, first, then):
+    node = make_node(cri_o=True)
     pod = node.run(make_pod("db", first))
     pod.resize(cpus=then)
     before = pod.cpus(), pod.quota()
-    node.restart_runtime(forget_updates=True)
+    node.restart_runtime()
     for _ in range(2):
         wait_until(lambda: node.port.connected)
         assert (pod.cpus(), pod.quota(), row(node)["millicpus"]) == (*before, then * 1000)

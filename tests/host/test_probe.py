@@ -55,7 +55,8 @@ def test_scans_for_one_reply_share_one_time_limit(tmp_path, monkeypatch, probe, 
     threads = "\n".join(map(str, range(1000)))
     write_tree(tmp_path, {f"{CGROUP}/cgroup.threads": threads})
     clock = itertools.count(step=0.001)
-    monkeypatch.setattr("nri_plugin.host.probe.time", SimpleNamespace(monotonic=clock.__next__))
+    for module in ("nri_plugin.host.probe", "nri_plugin.host.cgroups"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=clock.__next__))
     with probe.one_time_limit():
         for _ in range(10):
             probe.pinned_masks(container)

@@ -17,6 +17,7 @@ ORDER = (
     "faults",
     "partitions",
     "noise",
+    "runtimes",
     "examples",
     "setup",
     "boot",

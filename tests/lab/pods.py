@@ -95,7 +95,7 @@ class Pod:
 
     def cpus(self, name="app"):
         """What its first process is allowed now."""
-        pid = f"$(sort -n {self.scope(name)}/cgroup.procs | head -1)"
+        pid = f"$(find {self.scope(name)} -name cgroup.procs | xargs sort -n | head -1)"
         return cpulist(self._guest.sh(f"grep Cpus_allowed_list /proc/{pid}/status").split()[1])
 
     def log(self, name="app"):

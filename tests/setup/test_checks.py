@@ -57,6 +57,7 @@ def test_a_healthy_node_passes_and_is_left_alone(tree):
     ("files", "name", "verdict", "words"),
     [
         ({"sys/fs/cgroup/cgroup.controllers": None}, "cgroup", "fail", "unified_cgroup_hierarchy"),
+        ({"proc/7/cmdline": "/usr/bin/crio\0"}, "runtime", "warn", "stand-in for CRI-O"),
         ({"sys/fs/cgroup/cgroup.controllers": "cpu"}, "cgroup", "fail", "cgroup_enable=cpuset"),
         (
             {CONTAINERD: f"{RUNTIMES}.runc.options]\nSystemdCgroup = false"},
@@ -224,6 +225,7 @@ def test_each_fault_is_named_by_its_own_check_alone(tree, files, name, verdict, 
     ("files", "fix"),
     [
         pytest.param({}, "systemctl restart containerd", id="containerd is down"),
+        pytest.param({"proc/7/cmdline": "/usr/bin/crio\0"}, "enable_nri = true", id="CRI-O"),
         pytest.param(says("containerd", "1.7.27"), "disable = false", id="1.7 has it off"),
         pytest.param(
             {CONTAINERD: 'imports = ["d/*.toml"]', "etc/containerd/d/a.toml": NRI + "disable=true"},

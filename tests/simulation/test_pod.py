@@ -133,11 +133,12 @@ def test_restarting_all_containers_keeps_the_sandbox_and_runs_init_again(node, c
     ]
 
 
-@pytest.mark.parametrize(("forget", "listed"), [(False, 6144), (True, 2048)])
-def test_a_runtime_may_list_the_first_size_after_its_restart(node, forget, listed):
+@pytest.mark.parametrize(("cri_o", "listed"), [(False, 6144), (True, 2048)])
+def test_a_runtime_may_list_the_first_size_after_its_restart(bare_node, cri_o, listed):
+    node = bare_node(cri_o=cri_o)
     pod = node.run(make_pod("a", 2))
     pod.resize(cpus=6)
-    node.restart_runtime(forget_updates=forget)
+    node.restart_runtime()
     (container,) = node.runtime.listing()[1]
     assert (container.linux.resources.cpu.shares.value, pod.quota()) == (listed, 600_000)
 

@@ -7,12 +7,14 @@ import re
 import socket
 from pathlib import Path
 
+from nri_plugin.allocation.runtimes import CRI_O
 from nri_plugin.config.schema import Config
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.containerd import NRI_PLUGIN, UNIT, rancher_programs
 from nri_plugin.host.discovery.nested import table
 from nri_plugin.host.discovery.programs import Version, version_in, version_of
 from nri_plugin.host.discovery.systemd import manager_files, settings_of, unit_files
+from nri_plugin.host.kernel import erases_thread_masks
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.facts import NodeFacts
 from nri_plugin.topology.cpuset import CpuSet
@@ -41,8 +43,8 @@ def _running_version(node: NodeFacts) -> Version | None:
 
 def version(node: NodeFacts) -> Finding:
     reported = str(node.status.get("runtime") or "")
-    if "cri-o" in reported.lower():
-        return warn(f"{reported}: only containerd is tested")
+    if reported.lower().startswith(CRI_O.name) or node.runs_cri_o:
+        return warn(f"{reported or CRI_O.name}: tested only against a stand-in for CRI-O")
     found = _running_version(node)
     if found is None:
         return warn("cannot tell containerd's version", "NRI needs containerd 1.7 or later.")
@@ -61,6 +63,9 @@ def version(node: NodeFacts) -> Finding:
 def nri(node: NodeFacts) -> Finding:
     path = node.paths.nri_socket
     problem = "" if node.status.get("connected") else unreachable(path)
+    if problem and node.runs_cri_o:
+        fix = "In a file of /etc/crio/crio.conf.d, set:\n    [crio.nri]\n    enable_nri = true\n"
+        return fail(problem, f"{fix}Then:\n    systemctl restart crio")
     try:
         containerd = node.containerd
     except UserError as error:
@@ -158,11 +163,10 @@ def cpu_affinity(node: NodeFacts) -> Finding:
     else:
         return ok("containerd passes no CPU mask to containers")
 
-    kernel = version_in(host.text("/proc/sys/kernel/osrelease"))
     runc = version_of(host, "runc", rancher_programs(node.rancher_dir))
     fix = f"{change}; AllowedCPUs confines a service without this effect. Then:\n"
     fix += f"    systemctl daemon-reexec && systemctl restart {unit}"
-    if kernel and kernel < (6, 2):
+    if erases_thread_masks(host):
         return warn(f"{cause}; from Linux 6.2 on, containers inherit it", fix)
     if runc and (runc >= (1, 3, 1) or (1, 2, 7) <= runc < (1, 3)):
         return warn(f"{cause}; runc {_dotted(runc)} resets it, but other runtimes may not", fix)
