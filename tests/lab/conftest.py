@@ -18,6 +18,7 @@ ORDER = (
     "partitions",
     "noise",
     "runtimes",
+    "moving",
     "examples",
     "setup",
     "boot",
