@@ -7,11 +7,24 @@ from typing import TextIO
 import click
 
 import nri_plugin
-from benchmarks import admission, api, growth, latency, placement, quiet, resources, starting, worst
+from benchmarks import (
+    admission,
+    api,
+    fleet,
+    growth,
+    latency,
+    placement,
+    quiet,
+    resources,
+    scheduling,
+    starting,
+    worst,
+)
 from benchmarks.results import HEADING, Row, chart
 from benchmarks.rig import Options
 from nri_plugin.errors import UserError
 from nri_plugin.wording import printable
+from tests.kube.cluster import HOW_TO_INSTALL, installed
 
 THROUGH_THE_SOCKET = {
     "create": latency.create,
@@ -28,8 +41,15 @@ THROUGH_THE_SOCKET = {
     "growth": growth.growth,
 }
 IN_PROCESS = {"placement": placement.main, "admission": admission.main}
-SECTIONS = (*THROUGH_THE_SOCKET, *IN_PROCESS)
-OURS_ONLY = ("disturbed", "api", "quiet", *IN_PROCESS)
+SCHEDULING = {
+    "bursts": scheduling.bursts,
+    "spans": scheduling.spans,
+    "throughput": fleet.throughput,
+    "scale": fleet.scale,
+}
+"""These take minutes each, and so run only when they are named."""
+SECTIONS = (*THROUGH_THE_SOCKET, *IN_PROCESS, *SCHEDULING)
+OURS_ONLY = ("disturbed", "api", "quiet", *IN_PROCESS, *SCHEDULING)
 PROMISES = ("worst", "growth")
 """A miss in these fails the run. They use our commands, so `--plugin` must be an nri-cpuset."""
 _AT_LEAST_ONE = click.IntRange(1)
@@ -46,6 +66,13 @@ _AT_LEAST_ONE = click.IntRange(1)
 @click.option("--rounds", type=_AT_LEAST_ONE, default=Options.rounds, help="Pods to time.")
 @click.option("--events", type=_AT_LEAST_ONE, default=Options.events, help="For memory growth.")
 @click.option("--seconds", type=_AT_LEAST_ONE, default=Options.seconds, help="For timed runs.")
+@click.option(
+    "--only",
+    type=click.Choice(scheduling.CASES),
+    multiple=True,
+    metavar="CASE",
+    help="Of `bursts` or `spans`, run only this case, as its row names it.",
+)
 @click.option("--svg", type=click.File("w"), help="Write a chart here.")
 def main(
     sections: tuple[str, ...],
@@ -53,6 +80,7 @@ def main(
     rounds: int,
     events: int,
     seconds: int,
+    only: tuple[str, ...],
     svg: TextIO | None,
 ) -> None:
     """Measure the real daemon through its socket, and print each figure beside its target.
@@ -72,8 +100,8 @@ def main(
             raise click.UsageError(f"{unfit[0]} cannot measure another plugin")
     # An installed package has bytecode. Compiling at each start costs time and memory.
     compileall.compile_dir(nri_plugin.__path__[0], quiet=2)
-    options, rows, failed = Options(plugin, rounds, events, seconds), [], []
-    skipped = (*OURS_ONLY, *PROMISES) if plugin else ()
+    options, rows, failed = Options(plugin, rounds, events, seconds, only=only), [], []
+    skipped = (*OURS_ONLY, *PROMISES) if plugin else tuple(SCHEDULING)
     for name in sections or [each for each in SECTIONS if each not in skipped]:
         try:
             rows += (measured := list(_run(name, options)))
@@ -95,9 +123,12 @@ def _run(section: str, options: Options) -> Iterator[Row]:
     if section in IN_PROCESS:
         IN_PROCESS[section]()
         return
-    click.echo(f"{section}: {THROUGH_THE_SOCKET[section].__doc__}\n{HEADING}")
+    if section in SCHEDULING and not installed():
+        raise UserError(f"it {HOW_TO_INSTALL}")
+    measure = (THROUGH_THE_SOCKET | SCHEDULING)[section]
+    click.echo(f"{section}: {measure.__doc__}\n{HEADING}")
     options.refusals.clear()
-    for row in THROUGH_THE_SOCKET[section](options):
+    for row in measure(options):
         click.echo(row)
         yield row
     if options.refusals:

@@ -46,6 +46,10 @@ class Options:
     seconds: int = 12
     refusals: list[str] = field(default_factory=list)
     """Collects what another plugin said each time that it refused a start or a resize."""
+    only: tuple[str, ...] = ()
+
+    def runs(self, case: str) -> bool:
+        return not self.only or case in self.only
 
 
 @dataclass

@@ -113,3 +113,19 @@ groups:
         annotations:
           summary: nri-cpuset on {{ $labels.instance }} is standing by.
           description: kubelet's static CPU manager policy is still in charge.
+  - name: nri-cpuset-scheduler
+    rules:
+      - alert: NriCpusetSchedulerDown
+        expr: max without (instance, pod) (nri_cpuset_scheduler_ready or up{job="nri-cpuset-scheduler"} * 0) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No extender of the scheduler nri-cpuset is ready.
+          description: Its pods stay unscheduled. The extender's /readyz and its log say why.
+      - alert: NriCpusetPodsFitNowhere
+        expr: max without (instance, pod) (nri_cpuset_scheduler_waiting_pods) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods fit no node, though some have enough CPUs in all.
+          description: Run `nri-cpuset nodes`, and see the pods' FailedScheduling events.

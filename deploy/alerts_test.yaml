@@ -218,3 +218,35 @@ tests:
             exp_annotations:
               summary: "Pods start on bad before nri-cpuset has their specs."
               description: "They are not admitted whole. Check the API server's load, and nodeName."
+  - name: a scheduler without a ready extender alerts, and one with a spare does not
+    interval: 1m
+    input_series:
+      - {series: 'up{cluster="down",instance="a",job="nri-cpuset-scheduler"}', values: 0x20}
+      - {series: 'up{cluster="blind",instance="a",job="nri-cpuset-scheduler"}', values: 1x20}
+      - {series: 'nri_cpuset_scheduler_ready{cluster="blind",instance="a",job="nri-cpuset-scheduler"}', values: 0x20}
+      - {series: 'up{cluster="good",instance="a",job="nri-cpuset-scheduler"}', values: 0x20}
+      - {series: 'up{cluster="good",instance="b",job="nri-cpuset-scheduler"}', values: 1x20}
+      - {series: 'nri_cpuset_scheduler_ready{cluster="good",instance="b",job="nri-cpuset-scheduler"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: NriCpusetSchedulerDown
+        exp_alerts:
+          - exp_labels: {cluster: down, job: nri-cpuset-scheduler, severity: critical}
+            exp_annotations: &scheduler-down
+              summary: "No extender of the scheduler nri-cpuset is ready."
+              description: "Its pods stay unscheduled. The extender's /readyz and its log say why."
+          - exp_labels: {cluster: blind, job: nri-cpuset-scheduler, severity: critical}
+            exp_annotations: *scheduler-down
+  - name: pods that go on fitting nowhere alert, and a short wait does not
+    interval: 1m
+    input_series:
+      - {series: 'nri_cpuset_scheduler_waiting_pods{cluster="bad",instance="a"}', values: 2x20}
+      - {series: 'nri_cpuset_scheduler_waiting_pods{cluster="good",instance="a"}', values: 0x12 2x8}
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: NriCpusetPodsFitNowhere
+        exp_alerts:
+          - exp_labels: {cluster: bad, severity: warning}
+            exp_annotations:
+              summary: "Pods fit no node, though some have enough CPUs in all."
+              description: "Run `nri-cpuset nodes`, and see the pods' FailedScheduling events."

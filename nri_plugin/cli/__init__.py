@@ -25,6 +25,8 @@ SUMMARIES = {
     "noise": "Show what else runs on a container's CPUs.",
     "plan": "Show what pods would get on this node now.",
     "keep": "Name CPUs that a shrink must leave to a container.",
+    "nodes": "Show the room on each node of the cluster.",
+    "scheduler": "Run the extender for a second kube-scheduler.",
     "doctor": "Check that this node is set up correctly.",
     "install": "Set up and start the systemd service.",
     "uninstall": "Remove the service and undo all its settings.",

@@ -22,6 +22,15 @@ config_option = click.option(
     metavar="FILE",
     help="The config file.  [default: /etc/nri-cpuset/config.yaml, which may be absent]",
 )
+kubeconfig_option = click.option(
+    "--kubeconfig",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Credentials for the API server.  [default: $KUBECONFIG, or ~/.kube/config]",
+)
+context_option = click.option(
+    "--context", default="", metavar="NAME", help="The kubeconfig's context, if not the current."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from nri_plugin.cli.options import complete_machine, echo_json, echo_warning, json_option
 
+if TYPE_CHECKING:
+    from nri_plugin.simulation.several import ClusterResult
+
+MAX_NODES = 32
 DEFAULT_MACHINE = "xeon-2s-128"
 EXAMPLES = Path(__file__).parent.parent / "simulation" / "examples.yaml"
 
@@ -40,6 +45,12 @@ EXAMPLES = Path(__file__).parent.parent / "simulation" / "examples.yaml"
     metavar="FILE",
     help="Take the policy from this config file. Its paths are not used.",
 )
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, MAX_NODES),
+    metavar="N",
+    help="Make N such nodes, and place each pod as `nri-cpuset scheduler` would.",
+)
 @click.option("--compare", is_flag=True, help="Run with `aligned` and with `kubelet` placement.")
 @json_option
 def simulate(
@@ -47,6 +58,7 @@ def simulate(
     shape: str,
     equipment: tuple[str, ...],
     config_path: Path | None,
+    nodes: int | None,
     compare: bool,
     as_json: bool,
 ) -> None:
@@ -67,11 +79,19 @@ def simulate(
     from nri_plugin.simulation.results import outcome_json
     from nri_plugin.simulation.scenario import play
 
+    if nodes and compare:
+        raise click.UsageError("--compare is for a single node, so it cannot go with --nodes")
     machine, extended = equip(load_machine(shape), equipment)
     policy = read_policy(config_path) if config_path else {}
     pods = read_pods(manifests or [EXAMPLES], echo_warning)
     # Unwind, so that the daemon and its directory go with us.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if nodes:
+        from nri_plugin.simulation.several import play_on_several
+
+        played = play_on_several(nodes, machine, policy, pods, extended)
+        _show_several(machine.name, played, as_json)
+        return
     variants = [{**policy, "placement": each} for each in Strategy] if compare else [policy]
     outcomes = [play(machine, settings, pods, extended) for settings in variants]
     if as_json:
@@ -85,3 +105,15 @@ def simulate(
     if not manifests:
         click.echo("These are example pods. Name a manifest, or `-` for standard input.\n")
     draw(machine.name, outcomes)
+
+
+def _show_several(machine: str, played: ClusterResult, as_json: bool) -> None:
+    if as_json:
+        from nri_plugin.simulation.results import outcome_json
+
+        nodes = {name: outcome_json(machine, each) for name, each in played.nodes.items()}
+        echo_json({"nodes": nodes, "unscheduled": played.unscheduled})
+    else:
+        from nri_plugin.cli.drawing.simulate import draw_several
+
+        draw_several(machine, played.nodes, played.unscheduled)

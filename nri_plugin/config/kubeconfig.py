@@ -56,37 +56,47 @@ class _File(msgspec.Struct, rename="kebab"):
     users: list[_Entry] | None = None
 
 
-def read_login(host: HostPaths, name: Path) -> Login:
-    """Read the host's kubeconfig `name`, or raise UserError. Links are followed anew each time."""
+def read_login(host: HostPaths, name: Path, *others: Path, context: str = "") -> Login:
+    """Read the host's kubeconfig `name`, or raise UserError. Links are followed anew each time.
+
+    As with kubectl, `others` supply the entries that it lacks.
+    """
+    files = {each: _read_file(host, each) for each in (name, *others)}
+
+    def entry(kind: str, section: str, wanted: str) -> tuple[Path, _Entry]:
+        for path, file in files.items():
+            for each in getattr(file, section) or ():
+                if each.name == wanted:
+                    return path.parent, each
+        raise UserError(f"{':'.join(map(str, files))} has no {kind} {wanted!r}")
+
+    def located(kind: str, wanted: str) -> dict[str, Any]:
+        directory, found = entry(kind, f"{kind}s", wanted)
+        return {
+            key: str(host.ours(directory / str(value))) if key in _FILE_KEYS else value
+            for key, value in getattr(found, kind).items()
+            if value
+        }
+
+    current = next((each.current_context for each in files.values() if each.current_context), "")
+    _, chosen = entry("context" if context else "current context", "contexts", context or current)
+    cluster = located("cluster", chosen.context.cluster)
+    if "server" not in cluster:
+        raise UserError(f"{name} names no server")
+    user = located("user", chosen.context.user)
+    if "token" in user:
+        user["token"] = str(user["token"]).strip()  # A block scalar ends in a newline.
+    return Login(cluster, user)
+
+
+def _read_file(host: HostPaths, name: Path) -> _File:
     try:
-        file = msgspec.convert(yaml.safe_load(read_bounded(host.ours(name), MAX_BYTES)), _File)
+        return msgspec.convert(yaml.safe_load(read_bounded(host.ours(name), MAX_BYTES)), _File)
     except (yaml.YAMLError, RecursionError):
         # The parser's message quotes the line, which may hold a secret.
         raise UserError(f"{name} is not valid YAML") from None
     except msgspec.ValidationError as error:
         raise UserError(f"{name} is not a kubeconfig: {error}") from error
-
-    def entry(kind: str, entries: list[_Entry] | None, wanted: str) -> _Entry:
-        for each in entries or ():
-            if each.name == wanted:
-                return each
-        raise UserError(f"{name} has no {kind} {wanted!r}")
-
-    def located(section: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: str(host.ours(name.parent / str(value))) if key in _FILE_KEYS else value
-            for key, value in section.items()
-            if value
-        }
-
-    context = entry("current context", file.contexts, file.current_context).context
-    cluster = located(entry("cluster", file.clusters, context.cluster).cluster)
-    if "server" not in cluster:
-        raise UserError(f"{name} names no server")
-    user = located(entry("user", file.users, context.user).user)
-    if "token" in user:
-        user["token"] = str(user["token"]).strip()  # A block scalar ends in a newline.
-    return Login(cluster, user)
 
 
 def service_account_login() -> Login:

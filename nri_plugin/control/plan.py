@@ -36,12 +36,13 @@ async def plan(books: Books, locator: Locator, pods: list[msgspec.Raw], *, whole
         }
         planned = plan_pod(room, spec, shape, hints)
         waits = whole and planned.refused is not None
-        rows += [_row(spec, planned, each, waits=waits) for each in planned.containers]
+        rows += [plan_row(spec, planned, each, waits=waits) for each in planned.containers]
         room = room if waits else planned.after
     return {"containers": rows, "shared": str(room.pool), "running": running}
 
 
-def _row(pod: PodSpec, planned: PodPlan, each: Planned, *, waits: bool) -> Report:
+def plan_row(pod: PodSpec, planned: PodPlan, each: Planned, *, waits: bool) -> Report:
+    """Describe what one container would get. With `waits`, its pod does not start."""
     shape, container, grant, refusal = each
     row: Report = {"subject": f"{pod.uid}/{shape.name}", "role": shape.role, "cpus": ""}
     row["millicpus"] = shape.size.millicpus

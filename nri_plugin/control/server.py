@@ -65,7 +65,11 @@ class Plan(_Request):
     """Each is decoded in its own slice."""
 
 
-Request = Status | Events | Explain | Noise | Keep | Plan
+class Room(_Request):
+    """Asks for what the node would publish."""
+
+
+Request = Room | Status | Events | Explain | Noise | Keep | Plan
 
 
 def _listen(run_dir: Path) -> socket.socket:
@@ -132,6 +136,11 @@ class Control:
                 return await explain(engine, self._locator, history, request.subject)
             case Noise():
                 return circumstances(engine, request.subject)
+            case Room():
+                from nri_plugin.allocation.published import write_node
+
+                require_active(engine.mode)
+                return dict(write_node(engine.books, "active"))
             case Keep():
                 return _keep(engine, request)
             case Plan():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.workload import Qos
+from nri_plugin.manifests.field import Field
 from nri_plugin.placement.resources import CPU, MEMORY, NOTHING, Resources, pod_need
 
 
@@ -36,6 +37,8 @@ class PodManifest:
     overhead: Resources = NOTHING
     deleted: bool = False
     """Whether the pod has ended, is being deleted or was scaled away. Then only `key` counts."""
+    written: Field | None = field(default=None, compare=False, repr=False)
+    """Its whole spec, for what only a scheduler reads."""
 
     @property
     def key(self) -> str:

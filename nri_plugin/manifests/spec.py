@@ -58,6 +58,7 @@ def read_pod(template: Template, name: str, namespace: str, custom: bool = False
         namespace,
         _annotations(template.metadata["annotations"]),
         overhead=resources_of(_amounts(spec["overhead"])),
+        written=spec,
     )
     requests, limits = _sections(spec["resources"])
     amounts = [pod.overhead, *(part for c in containers for part in (c.requests, c.limits))]

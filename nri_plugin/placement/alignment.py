@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -41,3 +42,13 @@ def largest_free_blocks(machine: Machine, free: CpuSet) -> dict[str, int]:
         boundary: max([(group & free.mask).bit_count() for group in level.ids])
         for boundary, level in _levels(machine).items()
     }
+
+
+def best_blocks(machine: Machine, free: CpuSet, count: int, boundary: str) -> tuple[Span, int]:
+    """Return the fewest groups that have `count` of the `free` CPUs, and the least left in them."""
+    level, lacking, spans = _levels(machine)[boundary], count, 1
+    sizes = sorted([(group & free.mask).bit_count() for group in level.ids])
+    while sizes and sizes[-1] < lacking:
+        lacking, spans = lacking - sizes.pop(), spans + 1
+    left = sizes[bisect_left(sizes, lacking)] - lacking if sizes else 0
+    return Span(spans, level.needed(count)), left

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 
@@ -37,31 +38,32 @@ def play(
     manifests: Sequence[PodManifest],
     extended: Resources = NOTHING,
 ) -> ScenarioResult:
+    with playing(machine, settings, extended) as scenario:
+        # The replicas of one document share their very containers.
+        for _, replicas in groupby(manifests, lambda manifest: id(manifest.containers)):
+            scenario.apply(replicas)
+        return scenario.result()
+
+
+@contextmanager
+def playing(
+    machine: Machine, settings: Mapping[str, object], extended: Resources
+) -> Iterator[Scenario]:
+    """Start a node with its daemon, and yield its kubelet."""
     with simulated_node(machine, {**settings, "metricsAddress": None}, start=False) as node:
         rules = read_rules(replace(load_config(node.config_path), source="--config"))
         node.port.request_timeout = _PATIENCE_S
         node.daemon.start()
-        scenario = _Scenario(node, rules, extended)
-        # The replicas of one document share their very containers.
-        for _, replicas in groupby(manifests, lambda manifest: id(manifest.containers)):
-            scenario.apply(replicas)
-        scenario.finish()
-        # It finishes writing cgroups before it exits, so what is read next is final.
-        if node.port.drops or not node.port.connected or node.daemon.stop():
-            said = [*node.port.drops, *node.daemon.log.splitlines()[-20:]]
-            raise UserError("\n".join(["the daemon failed during the simulation:", *said]))
-        final = [each for key in scenario.wanted for each in scenario.results(key)]
-        present = [each for each in final if each.standing is not Standing.FINISHED]
-        return ScenarioResult(rules, scenario.steps, present, node.shared_cpus())
+        yield Scenario(node, rules, extended)
 
 
-class _Scenario:
+class Scenario:
     """Plays kubelet: admits, starts, resizes and deletes pods, and records each step."""
 
     def __init__(self, node: SimulatedNode, rules: Rules, extended: Resources) -> None:
         self.steps: list[ScenarioStep] = []
         self.wanted: dict[str, PodManifest] = {}
-        self._node = node
+        self.node, self._rules = node, rules
         self._pods: dict[str, Pod] = {}
         self._unfit: dict[str, str] = {}
         self._waiting: dict[str, str] = {}
@@ -80,10 +82,25 @@ class _Scenario:
         if may_have_made_room:
             self._retry()
 
-    def finish(self) -> None:
-        """Let each pod that was skipped as another's twin get a reason that is up to date."""
+    @property
+    def unrequested(self) -> Resources:
+        """What the scheduler takes the node to have left."""
+        cpus = Resources(1000 * len(self._rules.machine.online - self._rules.reserved))
+        return self._capacity[0] + cpus - self._used
+
+    def result(self) -> ScenarioResult:
+        """Stop the daemon, and return what came of it all."""
+        node = self.node
         if self._skipped_some:
+            # Each pod that was skipped as another's twin gets a reason that is up to date.
             self._retry(skip_twins=False)
+        # It finishes writing cgroups before it exits, so what is read next is final.
+        if node.port.drops or not node.port.connected or node.daemon.stop():
+            said = [*node.port.drops, *node.daemon.log.splitlines()[-20:]]
+            raise UserError("\n".join(["the daemon failed during the simulation:", *said]))
+        final = [each for key in self.wanted for each in self.results(key)]
+        present = [each for each in final if each.standing is not Standing.FINISHED]
+        return ScenarioResult(self._rules, self.steps, present, node.shared_cpus())
 
     def results(self, key: str) -> Iterator[ContainerResult]:
         if manifest := self.wanted.get(key):
@@ -95,7 +112,7 @@ class _Scenario:
         if manifest.deleted:
             self._record(Action.DELETE, key)
             self._delete(key)
-        elif before and key in self._pods and _fixed_part(manifest) == _fixed_part(before):
+        elif before and key in self._pods and is_resize(before, manifest):
             self.wanted[key] = manifest
             self._resize(key)
             self._record(Action.RESIZE, key)
@@ -107,7 +124,7 @@ class _Scenario:
     def _start(self, manifest: PodManifest) -> None:
         self.wanted[manifest.key] = manifest
         if self._kubelet_admits(manifest, NOTHING):
-            self._pods[manifest.key] = self._node.run(manifest)
+            self._pods[manifest.key] = self.node.run(manifest)
             self._note_waiting(manifest.key)
 
     def _resize(self, key: str) -> None:
@@ -180,7 +197,7 @@ class _Scenario:
             cpus = pod.cpus(name)
             return replace(
                 result,
-                standing=Standing.SHARED if cpus & self._node.shared_cpus() else Standing.EXCLUSIVE,
+                standing=Standing.SHARED if cpus & self.node.shared_cpus() else Standing.EXCLUSIVE,
                 cpus=cpus,
                 mems=pod.mems(name),
                 quota=pod.quota(name),
@@ -192,6 +209,10 @@ class _Scenario:
             given = CpuSet.parse(pod.containers[name].spec.cpu.cpus)
             return replace(result, standing=Standing.FINISHED, cpus=given)
         return result
+
+
+def is_resize(before: PodManifest, after: PodManifest) -> bool:
+    return _fixed_part(before) == _fixed_part(after)
 
 
 def _fixed_part(pod: PodManifest) -> object:

@@ -23,7 +23,7 @@ def test_every_command_has_an_example(command):
 @pytest.mark.parametrize(
     ("before", "typed", "offered"),
     [
-        pytest.param([], "s", ["simulate", "status"], id="commands"),
+        pytest.param([], "s", ["simulate", "status", "scheduler"], id="commands"),
         pytest.param(["simulate", "--machine"], "sn", ["snc2-96", "snc4-224"], id="machines"),
         pytest.param(["topology", "--machine"], "./", ["file"], id="or else files"),
     ],

@@ -163,3 +163,20 @@ def test_pod_level_resources_are_resized_in_place():
     before, after = (cpus(step["containers"][0]["cpus"]) for step in (first, second))
     assert (second["action"], len(after)) == ("resize", 4)
     assert before <= after
+
+
+def test_on_several_nodes_a_pod_waits_unbound_until_one_has_room(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("topologyManagerPolicy: single-numa-node")
+    pods = [*(pod(name, 4) for name in "abcd"), pod("waits", 3), pod("never", 7), pod("c", 2)]
+    found = report(*SMALL, "--nodes", 2, "--config", config, pods=pods)
+    first, second = map(story, found["nodes"].values())
+    assert [each[:2] for each in first] == [
+        ("start", "a"),
+        ("start", "c"),
+        ("resize", "c"),
+        ("start", "waits"),
+    ]
+    assert {each[2] for each in first + second} == {"exclusive"}
+    assert list(found["unscheduled"]) == ["default/never"]
+    drawn = simulate(*SMALL, "--nodes", 2, "--config", config, pods=[pod("a", 2), pod("b", 7)])
+    assert "No pods: node-2\nb fits no node. On 1 of 2: TopologyAffinityError" in drawn.stdout

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 DEPLOY = REPOSITORY / "deploy"
-RULES = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"][0]["rules"]
+GROUPS = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"]
+RULES = GROUPS[0]["rules"]
+"""Those about the daemon."""
 
 
 def promtool(*arguments, stdin=""):
@@ -39,7 +41,7 @@ def test_every_rule_is_valid_and_fires_when_it_should():
     promtool("check", "rules", DEPLOY / "alerts.yaml")
     promtool("test", "rules", DEPLOY / "alerts_test.yaml")
     tested = re.findall(r"alertname: (\w+)", (DEPLOY / "alerts_test.yaml").read_text())
-    assert set(tested) == {rule["alert"] for rule in RULES}
+    assert set(tested) == {rule["alert"] for group in GROUPS for rule in group["rules"]}
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
@@ -49,6 +49,21 @@ def draw(name: str, outcomes: Sequence[ScenarioResult]) -> None:
             console.print()
     if len(outcomes) > 1:
         console.print(_comparison(outcomes))
+
+
+def draw_several(
+    machine: str, nodes: Mapping[str, ScenarioResult], unscheduled: Mapping[str, str]
+) -> None:
+    """Print each node that was given a pod, and then the pods that fit none."""
+    console = plain_console()
+    for name, outcome in nodes.items():
+        if outcome.steps:
+            draw(f"{name}, {machine}", [outcome])
+            console.print()
+    if idle := [name for name, outcome in nodes.items() if not outcome.steps]:
+        console.print(f"No pods: {', '.join(idle)}")
+    for pod, why in unscheduled.items():
+        console.print(f"{_short(pod)} fits no node. {printable(why)}", style="red", soft_wrap=True)
 
 
 def _short(name: str) -> str:

@@ -1,0 +1,60 @@
+from random import Random
+
+import pytest
+
+from benchmarks.placement import SIZES
+from nri_plugin.placement.policy import TopologyPolicy
+from nri_plugin.scheduler.demand import TIGHT, Fit, Misfit, worded
+from nri_plugin.scheduler.ranking import offers
+from tests.placement.support import grid
+from tests.scheduler.support import Paper, pod, room
+
+
+def test_the_smallest_gap_beats_the_fullest_node():
+    fleet = Paper(fuller=room(), gappy=room())
+    fleet.run(pod("a", 7), ["fuller"])
+    fleet.run(pod("b", 4), ["gappy"])
+    assert fleet.ask(pod("c", 3)).nodes == ["gappy"]
+    fleet.run(pod("d", 2), ["fuller"])
+    fleet.run(pod("e", 2), ["gappy"])
+    fleet.withdraw("c")
+    assert fleet.ask(pod("same gap", 6)).nodes == ["fuller"]
+
+
+def test_the_search_finds_what_planning_on_every_node_would():
+    machine, chance = grid(sockets=2, l3s=2, cores=6), Random(1)
+    fleet = Paper(**{name: room(machine, topology=TopologyPolicy.BEST_EFFORT) for name in "wxyz"})
+    running, wide = [], 0
+    for number in range(250):
+        wanted = pod(f"pod-{number}", {"a": chance.choice(SIZES), "b": chance.choice((0.5, 3))})
+        demand, nodes = wanted.demand, list(fleet.nodes.values())
+        fits = {node: fit for node in nodes if isinstance(fit := demand.fit(node.room), Fit)}
+        least = min((fit.looseness for fit in fits.values()), default=None)
+        tightest = {node for node, fit in fits.items() if fit.looseness == least}
+        assert set(offers(nodes, demand, lambda n, d=demand: n.fit(d), every=True)) == tightest
+        if tightest:
+            running.append(fleet.run(wanted))
+            assert fleet.nodes[running[-1].node] in tightest
+            wide += least != TIGHT
+        while sum(len(node.room.free) for node in nodes) < 25:
+            fleet.set_pod((gone := running.pop(chance.randrange(len(running)))).uid, None)
+            fleet.end(gone)
+    assert wide > 10
+
+
+@pytest.mark.parametrize("count", [10, 200])
+def test_a_pod_that_fits_tightly_is_planned_on_one_node_only(count):
+    fleet, wanted = Paper(**{f"n{number}": room() for number in range(count)}), pod("a", 4)
+    asked = []
+    offers(fleet.nodes.values(), wanted.demand, lambda n: asked.append(n) or n.fit(wanted.demand))
+    assert len(asked) == 1
+
+
+def test_many_nodes_give_few_distinct_reasons_and_each_kind_one_in_full():
+    misfits = {f"n{n}": Misfit("NotEnoughCPUs", f"only {n}") for n in range(1000)}
+    assert set(worded(misfits | {"last": Misfit("Standby", "it is")}).values()) == {
+        "NotEnoughCPUs: only 0",
+        "NotEnoughCPUs: only 1",
+        "NotEnoughCPUs",
+        "Standby: it is",
+    }
