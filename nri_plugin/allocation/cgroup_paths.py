@@ -46,6 +46,11 @@ def container_cgroup(pod: str, cgroups_path: str, container_id: str) -> str:
     return f"{pod}/{leaf}" if pod and _components(leaf) == [leaf] else ""
 
 
+def sandbox_cgroup(pod: str, sandbox_id: str) -> str:
+    """Return the cgroup in which containerd runs a pod's pause process."""
+    return container_cgroup(pod, "", sandbox_id)
+
+
 def ids_in(cgroup: str) -> list[str]:
     """List the ids that a cgroup could be named after, behind a prefix such as `crio-conmon-`."""
     name = cgroup.rpartition("/")[2].removesuffix(".scope")

@@ -49,6 +49,8 @@ class Cause(StrEnum):
     CPUSET = "Cpuset"
     QUOTA = "Quota"
     PARTITION = "Partition"
+    WEIGHT = "Weight"
+    DROP_IN = "DropIn"
     INTERRUPTS = "Interrupts"
     UNBOUND_WORK = "UnboundWork"
     POWER = "Power"

@@ -21,6 +21,7 @@ class Setting(NamedTuple):
     mems: NodeSet = EMPTY
     quota: int = 0
     period: int = DEFAULT_PERIOD_US
+    weight: int = 0
 
 
 class Update(NamedTuple):
@@ -63,6 +64,11 @@ def pod_settings(books: Books, pod: Pod) -> dict[str, Setting]:
     return {pod.spec.cgroup: Setting(cpus, EMPTY, quota, pod.spec.total.period), **own}
 
 
+def has_idle_sandbox(books: Books, pod: Pod) -> bool:
+    """Whether the sandbox's cgroup is known to hold only pause. gVisor runs everything there."""
+    return any(map(books.probe.has_seen_running, pod.containers.values()))
+
+
 def container_setting(books: Books, container: Container) -> Setting:
     """Return what the container's cgroup should say, whoever writes it."""
     spec, grant, size = container.spec, container.grant, container.spec.size
@@ -80,7 +86,7 @@ def _ours_to_set(books: Books, container: Container) -> Setting | None:
     limited = container.spec.size.quota and container.grant.cpus
     if not (limited or container.overridden):
         return None
-    cpus, mems, quota, period = container_setting(books, container)
+    cpus, mems, quota, period, _ = container_setting(books, container)
     if container.claim and container.claim.pending:
         # In a resize it is the runtime that moves and limits it, if it does.
         return Setting(cpus, period=period) if container.overridden else None
@@ -118,7 +124,7 @@ def partitions(books: Books, pod: Pod, *, for_all: bool) -> dict[str, CpuSet]:
 def write_spec(books: Books, container: Container) -> Setting:
     """Return what brings the runtime's spec up to date, and assume that it arrives."""
     spec, grant, size = container.spec, container.grant, container.spec.size
-    cpus, spec.mems, quota, _ = container_setting(books, container)
+    cpus, spec.mems, quota, *_ = container_setting(books, container)
     if grant.cpus or spec.cpus:
         spec.cpus = cpus
     if quota:

@@ -26,6 +26,7 @@ SERVICE_ACCOUNT = "serviceAccount"
 
 class HostIsolation(StrEnum):
     AUTO = "auto"
+    SLICES = "slices"
     PARTITION = "partition"
     ISOLATED = "isolated"
     NONE = "none"
@@ -33,6 +34,11 @@ class HostIsolation(StrEnum):
     @property
     def makes_partitions(self) -> bool:
         return self in (HostIsolation.PARTITION, HostIsolation.ISOLATED)
+
+
+class WhileAway(StrEnum):
+    CONFINE = "confine"
+    WAIT = "wait"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +55,7 @@ class Config:
     policy: Policy = field(default_factory=Policy)
     reserved_memory: Booking = field(default_factory=dict)
     host_isolation: HostIsolation = HostIsolation.AUTO
+    while_away: WhileAway = WhileAway.CONFINE
     allowed_annotations: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     nri_socket: Path = Path("/var/run/nri/nri.sock")
     host_root: Path = Path("/")
@@ -170,8 +177,14 @@ KEYS: Mapping[str, Key] = {
     "hostIsolation": Key(
         values.member(HostIsolation),
         "host_isolation",
-        note="Keeps host daemons off exclusive CPUs: auto, partition, isolated or none.",
+        note="Keeps host daemons off exclusive CPUs: auto, slices, partition, isolated or none.",
         example="auto",
+    ),
+    "whileAway": Key(
+        values.member(WhileAway),
+        "while_away",
+        note="For new Guaranteed pods while the daemon is away: confine (to the pool) or wait.",
+        example="confine",
     ),
     "allowAnnotations": Key(
         values.allowed_annotations,

@@ -6,10 +6,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from nri_plugin.daemon.supervisor import UNIT
 from nri_plugin.daemon.topology_switch import TopologySwitch
 from nri_plugin.engine.engine import Engine
-from nri_plugin.host.systemd import Systemd
+from nri_plugin.host.systemd import UNIT, Systemd
 from nri_plugin.kube.api import Api, ApiFailure, back_off
 from nri_plugin.kube.evictor import Evictor
 from nri_plugin.kube.pods import Pods
@@ -57,6 +56,7 @@ class Cluster:
         except (ApiFailure, TimeoutError):
             log.warning("stopping without having updated the node's label or topology")
         finally:
+            await self._systemd.close()
             await self.api.close()
 
     async def _keep_up(self, chore: Callable[[], Awaitable[None]]) -> None:

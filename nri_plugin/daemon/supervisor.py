@@ -7,8 +7,6 @@ import os
 import socket
 from contextlib import suppress
 
-UNIT = "nri-cpuset.service"
-
 
 def notify(message: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):

@@ -10,6 +10,7 @@ from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Pod, Unmet
+from nri_plugin.allocation.targets import Revision
 from nri_plugin.config.schema import Config
 from nri_plugin.host.store import Stored
 
@@ -37,6 +38,12 @@ class Actuator:
 
     def follow(self, books: Books, outcome: Outcome) -> None:
         """Work out what is wanted for the pods in `outcome.records`. It precedes the reply."""
+
+    def revise(self, books: Books, revision: Revision) -> None:
+        """Add cgroups of its own to those whose settings are about to be written, or drop them."""
+
+    def disconnected(self) -> None:
+        """Note that the runtime has gone, until the next `start_over`."""
 
     def release(self) -> None:
         """Let go of CPUs that are no longer wanted, before anyone else is given them."""

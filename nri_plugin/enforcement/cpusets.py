@@ -19,17 +19,14 @@ from contextlib import suppress
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
-from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
-from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.audit import Audit
 from nri_plugin.enforcement.overlap import Overlap
-from nri_plugin.enforcement.partitions import isolation_level
 from nri_plugin.enforcement.undo import clear_cpusets
-from nri_plugin.enforcement.writes import Writes
+from nri_plugin.enforcement.writes import Writes, WriteState
 from nri_plugin.errors import Trouble
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.inotify import WriteWatch
@@ -53,7 +50,6 @@ class Cpusets(Actuator):
     def __init__(self, cgroups: Cgroups, systemd: Systemd) -> None:
         self._cgroups, self._systemd = cgroups, systemd
         self._others: Sequence[Actuator] = ()
-        self._partitioned = False
         self._writes = Writes()
         self._targets = Targets()
         self._books: Books | None = None
@@ -77,9 +73,6 @@ class Cpusets(Actuator):
     def surround_with(self, others: Sequence[Actuator]) -> None:
         """Have these actuators release before each move, and claim after it."""
         self._others = others
-
-    def configure(self, config: Config, rules: Rules) -> None:
-        self._partitioned = isolation_level(config, rules).makes_partitions
 
     def start_over(self, books: Books) -> None:
         self.stop()
@@ -107,6 +100,16 @@ class Cpusets(Actuator):
 
     def audit_container(self, books: Books, container: Container) -> Iterable[Drift]:
         return self._look(books).of_container(container)
+
+    def audit_cgroup(self, books: Books, path: str) -> Iterable[Drift]:
+        return self._look(books).of_maintained(path)
+
+    def maintains(self, path: str) -> bool:
+        return path in self._targets.settings
+
+    def has_applied(self, path: str) -> bool:
+        """Whether the cgroup has been given its setting, and no write of ours is still to come."""
+        return self._writes.state(path) is WriteState.APPLIED
 
     def overlap(self, books: Books, subject: Pod | Container | None) -> CpuSet:
         """Return the CPUs on which the subject breaks exclusivity. None stands for the roots."""
@@ -193,7 +196,10 @@ class Cpusets(Actuator):
     def _find_due(self) -> None:
         if self._books:
             changed, self._changed = self._changed, {}
-            revision = self._targets.revise(self._books, changed, partitioned=self._partitioned)
+            revision = self._targets.revise(self._books, changed)
+            for actuator in self._others:
+                actuator.revise(self._books, revision)
+            self._targets.accept(revision)
             for path in revision.dropped:
                 self._writes.invalidate(path)
                 self._suspects.pop(path, None)
@@ -280,7 +286,7 @@ class Cpusets(Actuator):
                     log.error("only the self-check can repair %s: inotify says %s", path, error)
 
     def _write(self, path: str, setting: Setting) -> None:
-        if path.endswith(".scope"):
+        if path.endswith(".scope") and not self._systemd.manages(path):
             self._keep_watch(path)
         try:
             self._cgroups.write(path, setting)

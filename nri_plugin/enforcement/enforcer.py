@@ -14,9 +14,15 @@ from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.cpusets import Cpusets
 from nri_plugin.enforcement.guarded import Guarded
+from nri_plugin.enforcement.health import HostHealth
+from nri_plugin.enforcement.host_slices import HostSlices
 from nri_plugin.enforcement.notices import Notices
 from nri_plugin.enforcement.partitions import Partitions
+from nri_plugin.enforcement.pod_drop_in import PodDropIn
+from nri_plugin.enforcement.scope_drop_ins import ScopeDropIns
+from nri_plugin.enforcement.slice_originals import SliceOriginals
 from nri_plugin.enforcement.tuning import Tuning
+from nri_plugin.enforcement.unknown_pods import UnknownPods
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.store import Stored
 from nri_plugin.host.systemd import Systemd
@@ -46,7 +52,9 @@ class Enforcer:
         cpusets: Cpusets,
         others: Sequence[Actuator],
         defer: Callable[[Callable[[], None]], None] = after_the_reply,
+        health: HostHealth | None = None,
     ) -> None:
+        self.health = health or HostHealth()
         self._cpusets, self._defer = cpusets, defer
         others = [Guarded(each) for each in others]
         cpusets.surround_with(others)
@@ -57,9 +65,19 @@ class Enforcer:
         """Return an enforcer with every actuator that there is."""
         cgroups, systemd = Cgroups(config.host), Systemd(config.host)
         cpusets = Cpusets(cgroups, systemd)
+        health, originals = HostHealth(), SliceOriginals(config.run_dir, cgroups, systemd)
+        others = [
+            PodDropIn(config.host, systemd, health),
+            UnknownPods(cgroups, cpusets),
+            HostSlices(cgroups, cpusets, originals, health),
+            Partitions(cgroups),
+            Notices(config),
+            Tuning(config),
+        ]
         if systemd.running:
             cpusets.watch_scopes()
-        return cls(cpusets, [Partitions(cgroups), Notices(config), Tuning(config)])
+            others.append(ScopeDropIns(cgroups))
+        return cls(cpusets, others, health=health)
 
     def configure(self, config: Config, rules: Rules) -> None:
         for actuator in self._actuators:
@@ -68,6 +86,10 @@ class Enforcer:
     def start_over(self, books: Books) -> None:
         for actuator in self._actuators:
             actuator.start_over(books)
+
+    def disconnected(self) -> None:
+        for actuator in self._actuators:
+            actuator.disconnected()
 
     def stop(self) -> None:
         """Drop whatever is still to be written, and leave the host as it is."""
@@ -110,9 +132,13 @@ class Enforcer:
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
         """Give everything back. Raises Unreachable if systemd cannot be told."""
-        done = []
-        for actuator in self._actuators:
-            done += await actuator.undo(stored, for_good=for_good)
+        # They begin in order, and one that waits for systemd keeps no other from its files.
+        undoing = (actuator.undo(stored, for_good=for_good) for actuator in self._actuators)
+        done: list[str] = []
+        for result in await asyncio.gather(*undoing, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            done += result
         return done
 
     async def close(self) -> None:

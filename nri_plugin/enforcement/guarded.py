@@ -9,6 +9,7 @@ from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Pod, Unmet
+from nri_plugin.allocation.targets import Revision
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.errors import Trouble
@@ -31,6 +32,12 @@ class Guarded(Actuator):
 
     def follow(self, books: Books, outcome: Outcome) -> None:
         self._run(lambda: self._actuator.follow(books, outcome))
+
+    def revise(self, books: Books, revision: Revision) -> None:
+        self._run(lambda: self._actuator.revise(books, revision))
+
+    def disconnected(self) -> None:
+        self._run(self._actuator.disconnected)
 
     def release(self) -> None:
         self._run(self._actuator.release)

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nri_plugin.allocation.cgroup_paths import ids_in, is_monitor, parent, pod_cgroup, qos_cgroups
+from nri_plugin.allocation.cgroup_paths import (
+    ids_in,
+    is_monitor,
+    parent,
+    pod_cgroup,
+    qos_cgroups,
+    sandbox_cgroup,
+)
 from nri_plugin.allocation.records import ClaimRecord, PodRecord
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US, Qos
@@ -26,6 +33,8 @@ async def clear_cpusets(
         for _, _, claim, path in running_containers(cgroups, stored)
         if claim.confined and not claim.grant.order and stored.roots
     ]
+    pods = stored.pods.values() if stored.roots else ()
+    paths += filter(None, (sandbox_cgroup(pod.cgroup, pod.sandbox) for pod in pods))
     # Some kernels cannot empty the cpuset of a populated cgroup, so widen each first.
     everything = Setting(present_cpus(cgroups.host.root))
     settings = {path: everything for path in paths if cgroups[path].cpus}

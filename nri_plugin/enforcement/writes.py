@@ -111,8 +111,9 @@ class Writes:
                 EMPTY if setting.mems == before.mems else setting.mems,
                 0 if setting.quota == before.quota else setting.quota,
                 setting.period,
+                0 if setting.weight == before.weight else setting.weight,
             )
-            if change.cpus or change.mems or change.quota:
+            if change.cpus or change.mems or change.quota or change.weight:
                 changes[path] = change
         return changes
 

@@ -52,7 +52,7 @@ class Engine:
     ) -> None:
         self.books = Books(rules, probe)
         self.mode = Mode.STARTING
-        self.health = Health()
+        self.health = Health(host=enforcer.health)
         self._store, self._enforcer = store, enforcer
         self._subscribers: list[Subscriber] = []
         self._configure(config, rules)
@@ -179,6 +179,7 @@ class Engine:
 
     def disconnected(self) -> None:
         self.mode = self.mode.after(Trigger.CONNECTION_LOST)
+        self._enforcer.disconnected()
 
     def reconfigure(self, config: Config, rules: Rules) -> None:
         """Follow a new config, or a machine that has changed."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from nri_plugin.enforcement.health import HostHealth
+
 
 @dataclass(slots=True)
 class ApiHealth:
@@ -31,5 +33,6 @@ class Health:
     """When the last self-check ended, in seconds since the epoch."""
     config_rejected: bool = False
     """The last reload failed, and the config before it is in force."""
+    host: HostHealth = field(default_factory=HostHealth)
     api: ApiHealth | None = None
     """None without a `kubeconfig`."""

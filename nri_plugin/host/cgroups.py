@@ -23,6 +23,8 @@ from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
+DEFAULT_WEIGHT = 100
+
 _NO_LIMIT_BYTES = 1 << 62
 
 
@@ -144,6 +146,10 @@ class Cgroups:
         above = self.effective_cpus(parent(path))
         return (cgroup.cpus or EMPTY) & above or above
 
+    def weight_of(self, path: str) -> int:
+        text = self[path].weight or ""
+        return int(text) if text.isdecimal() else DEFAULT_WEIGHT
+
     def is_empty(self, path: str) -> bool:
         return "populated 0" in (self[path].events or "")
 
@@ -164,3 +170,5 @@ class Cgroups:
                 cgroup.mems = setting.mems
             if setting.quota:
                 cgroup.quota = setting.quota, setting.period
+        if setting.weight:
+            self[path].weight = str(setting.weight)

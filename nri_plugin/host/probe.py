@@ -148,11 +148,16 @@ class HostProbe:
         for thread in self._cgroups.threads(container.cgroup, began + seconds / 2):
             if time.monotonic() > deadline:
                 break
-            if allowed := _ALLOWED.search(read_text(f"{self._proc}/{thread}/status") or ""):
-                lists.add(allowed[1])
+            lists.add(allowed_cpus_of(self._proc, thread))
         if self._seconds_left is not None:
             self._seconds_left -= time.monotonic() - began
         return tuple(filter(None, map(CpuSet.parse_or_empty, sorted(lists))))
+
+
+def allowed_cpus_of(proc: str, thread: int | str) -> str:
+    """Return a thread's affinity as a cpulist, or nothing if the thread has gone."""
+    allowed = _ALLOWED.search(read_text(f"{proc}/{thread}/status") or "")
+    return allowed[1] if allowed else ""
 
 
 def _least_millicpus(weight: int) -> int:

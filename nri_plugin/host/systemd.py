@@ -10,18 +10,21 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from jeepney import (
     AuthenticationError,
     DBusAddress,
     DBusErrorResponse,
     HeaderFields,
+    Message,
     MessageType,
     new_method_call,
 )
+from jeepney import Properties as DBusProperties
 from jeepney.auth import BEGIN, Authenticator
 from jeepney.io.asyncio import DBusConnection, open_dbus_connection
 
@@ -30,6 +33,8 @@ from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import CpuSet
+
+UNIT = "nri-cpuset.service"
 
 Properties = list[tuple[str, tuple[str, object]]]
 
@@ -61,7 +66,14 @@ def properties(setting: Setting) -> Properties:
     if setting.quota:
         limit = _INFINITY if setting.quota == UNLIMITED else setting.quota * 10**6 // setting.period
         found.append(("CPUQuotaPerSecUSec", ("t", limit)))
+    if setting.weight:
+        found.append(cpu_weight(setting.weight))
     return found
+
+
+def cpu_weight(weight: int) -> tuple[str, tuple[str, object]]:
+    """Return the property for a weight, or for 0 the one that unsets it."""
+    return "CPUWeight", ("t", weight or _INFINITY)
 
 
 def allowed_cpus(cpus: CpuSet) -> tuple[str, tuple[str, object]]:
@@ -87,7 +99,21 @@ class Systemd:
 
     def manages(self, cgroup: str) -> bool:
         """Whether the cgroup's settings go to systemd as properties."""
-        return self.running and cgroup.endswith(".slice")
+        return self.running and (cgroup.endswith((".slice", ".service")) or cgroup == "init.scope")
+
+    def runtime_value(self, cgroup: str, key: str) -> str | None:
+        """Return the value that a property of a host's unit has been given until the next boot."""
+        values = re.findall(rf"(?m)^{key}=(.*)", read_text(str(self._record(cgroup, key))) or "")
+        return values[-1].replace(" ", ",") if values else None
+
+    def remove_runtime_value(self, cgroup: str, key: str) -> None:
+        with suppress(OSError):
+            self._record(cgroup, key).unlink()
+            self._record(cgroup, key).parent.rmdir()
+
+    def _record(self, cgroup: str, key: str) -> Path:
+        directory = "transient" if cgroup.endswith(".scope") else "system.control"
+        return self._run / f"{directory}/{cgroup.rpartition('/')[2]}.d/50-{key}.conf"
 
     def has_cpuset(self, cgroup: str) -> bool:
         """Whether someone has set `AllowedCPUs` on the cgroup's unit since it started."""
@@ -98,35 +124,51 @@ class Systemd:
     async def set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
         """Set these cgroups' properties, in order. Return the errors of those that failed."""
         errors: dict[str, str] = {}
+        async with self._turn():
+            for at in range(0, len(changes), _CALLS_AT_ONCE):
+                async with asyncio.timeout(_GIVE_UP_S):
+                    errors |= await self._set(changes[at : at + _CALLS_AT_ONCE])
+        return errors
+
+    async def version(self) -> int:
+        """Return systemd's major version. Raises Unreachable."""
+        (answer,) = await self._ask(DBusProperties(_MANAGER).get("Version"))
+        number = re.search(r"[0-9]+", str(answer[1]))
+        return int(number[0]) if number else 0
+
+    async def is_stopping_for_good(self, unit: str) -> bool:
+        """Whether systemd is stopping the unit, other than for a restart or a shutdown."""
+        try:
+            (listed,) = await self._ask(new_method_call(_MANAGER, "ListJobs"))
+        except Unreachable:
+            return False
+        jobs = {name: kind for _, name, kind, *_ in listed}
+        return jobs.get(unit) == "stop" and "shutdown.target" not in jobs
+
+    async def _ask(self, call: Message) -> Any:
+        """Make one call, and return the body of its reply. Raises Unreachable."""
+        async with self._turn(), asyncio.timeout(_GIVE_UP_S):
+            connection = self._connection = self._connection or await self._connect()
+            serial = next(connection.outgoing_serial)
+            await connection.send(call, serial=serial)
+            reply = await connection.receive()
+            while reply.header.fields.get(HeaderFields.reply_serial) != serial:
+                reply = await connection.receive()
+            if reply.header.message_type is MessageType.error:
+                raise DBusErrorResponse(reply)
+            return reply.body
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Have the connection to oneself, and turn any failure of it into Unreachable."""
         async with self._in_use:
             try:
-                for at in range(0, len(changes), _CALLS_AT_ONCE):
-                    async with asyncio.timeout(_GIVE_UP_S):
-                        errors |= await self._set(changes[at : at + _CALLS_AT_ONCE])
+                yield
             except _FAILURES as error:
                 await self.close()
                 raise Unreachable(f"{self._bus} or {self._private}: {error!r}") from error
             if self._socket == self._private:
                 await self.close()  # There, systemd sends every signal of every unit, unasked.
-        return errors
-
-    async def is_stopping_for_good(self, unit: str) -> bool:
-        """Whether systemd is stopping the unit, other than for a restart or a shutdown."""
-        try:
-            connection = self._connection = self._connection or await self._connect()
-            serial = next(connection.outgoing_serial)
-            await connection.send(new_method_call(_MANAGER, "ListJobs"), serial=serial)
-            reply = await connection.receive()
-            while reply.header.fields.get(HeaderFields.reply_serial) != serial:
-                reply = await connection.receive()
-        except _FAILURES:
-            return False
-        finally:
-            await self.close()
-        if reply.header.message_type is MessageType.error:
-            return False
-        jobs = {name: kind for _, name, kind, *_ in reply.body[0]}
-        return jobs.get(unit) == "stop" and "shutdown.target" not in jobs
 
     async def _connect(self) -> DBusConnection:
         """Connect by the system bus or, as kubelet and runc do without one, to systemd itself."""

@@ -50,6 +50,8 @@ REASONS = {
         Cause.CPUSET,
         Cause.QUOTA,
         Cause.PARTITION,
+        Cause.WEIGHT,
+        Cause.DROP_IN,
         Cause.INTERRUPTS,
         Cause.UNBOUND_WORK,
         Cause.POWER,

@@ -14,12 +14,14 @@ from nri_plugin import __version__
 from nri_plugin.allocation.annotations import OF_HOST
 from nri_plugin.allocation.conditions import Condition, ConditionType
 from nri_plugin.allocation.events import ContainerRef
-from nri_plugin.config.schema import HostIsolation
+from nri_plugin.config.schema import HostIsolation, WhileAway
+from nri_plugin.enforcement.health import UNPROTECTED
 from nri_plugin.engine.health import ApiHealth
 from nri_plugin.engine.snapshot import Snapshot
 from nri_plugin.monitoring.counters import NAMESPACE
 from nri_plugin.monitoring.history import History
 from nri_plugin.monitoring.limits import MAX_TROUBLED, fair_selection
+from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.wording import printable
 
 GAUGES = {
@@ -39,6 +41,8 @@ GAUGES = {
     "overlapping_cpus": "Exclusive CPUs that another container could use, at the last self-check.",
     "last_self_check_timestamp_seconds": "When the last self-check ended, or 0.",
     "host_isolation": "1 for the level that keeps host processes off exclusive CPUs.",
+    "host_lent_cpus": "Exclusive CPUs on which host daemons stay, so as not to starve.",
+    "while_away": "1 for what a new Guaranteed pod would do if the daemon were away.",
     "connected": "1 if registered with the runtime and synchronized.",
     "standby": "1 while kubelet's static policy is in charge.",
     "store_failing": "1 if the state store cannot be written.",
@@ -83,6 +87,9 @@ def _daemon(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("config_rejected", health.config_rejected)
     levels = [each for each in HostIsolation if each is not HostIsolation.AUTO]
     yield _by("host_isolation", "level", {each: each is snapshot.isolation for each in levels})
+    yield _gauge("host_lent_cpus", len(CpuSet.parse(health.host.lent_cpus)))
+    ways = (UNPROTECTED, *WhileAway)
+    yield _by("while_away", "protection", {each: each == health.host.while_away for each in ways})
     build = __version__, platform.python_version(), _label(health.runtime)
     yield _series("build_info", ("version", "python", "runtime"), {build: 1})
 

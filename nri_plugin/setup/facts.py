@@ -14,6 +14,7 @@ from nri_plugin.config.schema import (
     DEFAULT_PATH,
     KEYS,
     Config,
+    HostIsolation,
     config_from,
     paths_from,
     read_settings,
@@ -21,8 +22,8 @@ from nri_plugin.config.schema import (
 from nri_plugin.config.userfile import is_absent
 from nri_plugin.config.values import in_file, keyed
 from nri_plugin.control.client import ask
-from nri_plugin.daemon import supervisor
 from nri_plugin.errors import UserError
+from nri_plugin.host import systemd
 from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.kubelet import Kubelet, KubeletService, find_kubelet, find_service
@@ -30,9 +31,9 @@ from nri_plugin.host.discovery.programs import Version, find_process, flag_value
 from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
-from nri_plugin.setup.first_config import carried_over, kubelets_credentials
+from nri_plugin.setup.first_config import carried_over, first_isolation, kubelets_credentials
 
-UNIT = supervisor.UNIT
+UNIT = systemd.UNIT
 UNIT_FILE = f"/etc/systemd/system/{UNIT}"
 
 
@@ -70,7 +71,11 @@ class NodeFacts:
             own = keyed(self._content.items(), KEYS)
             own.pop("hostRoot", None)
             theirs = carried_over(self.kubelet, machine, was_static=self.has_static_policy)
-            return theirs | kubelets_credentials(self.host, self.kubelet) | own
+            settings = theirs | kubelets_credentials(self.host, self.kubelet) | own
+        policy = config_from(settings, self.config_path, self.host.root).policy
+        if first_isolation(self.host, policy) is HostIsolation.SLICES:
+            settings.setdefault("hostIsolation", HostIsolation.SLICES.value)
+        return settings
 
     @cached_property
     def config(self) -> Config:

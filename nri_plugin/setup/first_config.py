@@ -9,21 +9,30 @@ from typing import Any
 
 import yaml
 
+from nri_plugin.allocation.cgroup_paths import USUAL_ROOTS
 from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.kubelet_files import kubelet_reservation
 from nri_plugin.config.paths import HostPaths
-from nri_plugin.config.schema import KEYS
+from nri_plugin.config.schema import KEYS, HostIsolation
 from nri_plugin.config.values import CLOSEST, NODE_LIMIT, pairs
+from nri_plugin.enforcement.partitions import partitions_supported, wanted_isolation
 from nri_plugin.errors import UserError
+from nri_plugin.host.cgroups import Cgroups
+from nri_plugin.host.daemon_cgroups import pinned_services
 from nri_plugin.host.discovery.kubelet import Kubelet
-from nri_plugin.placement.policy import CpuOption
+from nri_plugin.host.discovery.programs import version_in
+from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.sysfs import read_machine
+from nri_plugin.placement.policy import CpuOption, Policy
 from nri_plugin.topology.machine import Machine
+from nri_plugin.wording import printable
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
 """The line by which `uninstall` knows our file, whichever version wrote it. It must not change."""
 _INTRODUCTION = """\
 # After a change: nri-cpuset doctor && systemctl reload nri-cpuset
 # docs/configuration.md describes every key."""
+_MOST_NAMED = 10
 _KNOWN_OPTIONS = {
     "cpuManagerPolicyOptions": tuple(CpuOption),
     "topologyManagerPolicyOptions": (CLOSEST, NODE_LIMIT),
@@ -72,6 +81,26 @@ def kubelets_credentials(host: HostPaths, kubelet: Kubelet | None) -> dict[str, 
         if read_login(host, path).runs_program:
             return {}
     return {"kubeconfig": str(path)}
+
+
+def first_isolation(host: HostPaths, policy: Policy) -> HostIsolation:
+    """Choose `slices` where `auto` would make no partitions, unless it would do harm."""
+    auto = wanted_isolation(HostIsolation.AUTO, policy)
+    if (auto.makes_partitions and partitions_supported(host.root)) or against_slices(host):
+        return HostIsolation.AUTO
+    return HostIsolation.SLICES
+
+
+def against_slices(host: HostPaths) -> str:
+    """Say what `hostIsolation: slices` could break on this node, if anything."""
+    kernel = version_in(read_text(str(host.ours("/proc/sys/kernel/osrelease"))) or "")
+    if not kernel or kernel < (6, 2):
+        return "before Linux 6.2, a change of their CPUs erases host threads' own pinning"
+    if pinned := pinned_services(Cgroups(host), USUAL_ROOTS, read_machine(host.root).isolated):
+        names = ", ".join(map(printable, pinned[:_MOST_NAMED]))
+        more = f" and {len(pinned) - _MOST_NAMED} more" if len(pinned) > _MOST_NAMED else ""
+        return f"these services pin themselves, and would lose CPUs that pods get: {names}{more}"
+    return ""
 
 
 def unknown_options(kubelet: Kubelet) -> list[str]:

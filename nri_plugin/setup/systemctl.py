@@ -44,9 +44,9 @@ def needs_reload(*, rewriting: bool) -> bool:
     # After anyone's `enable --no-reload` every unit is said to need one, even one without files.
     return rewriting or (
         _property(UNIT, "NeedDaemonReload") == "yes"
-        and _property("init.scope", "NeedDaemonReload") != "yes"
+        and _property("-.slice", "NeedDaemonReload") != "yes"
     )
 
 
 def _property(unit: str, name: str) -> str:
-    return systemctl("show", "--value", f"--property={name}", unit)
+    return systemctl("show", "--value", f"--property={name}", "--", unit)

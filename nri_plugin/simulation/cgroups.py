@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
 
@@ -68,6 +68,10 @@ class CgroupTree:
         self.online = machine.online
         self.memory_nodes = NodeSet.of(n.id for n in machine.numa.values() if n.memory_bytes)
         self.page_sizes = sorted({size for n in machine.numa.values() for size in n.hugepages})
+        self.files_of_new_pod: Callable[[str], Mapping[str, object]] = lambda cgroup: {}
+        """Returns what the init system, if there is one, writes when it makes a pod's cgroup."""
+        self.from_runtime: dict[str, dict[str, str]] = {}
+        """The unit properties that runc has given to each container's scope."""
         self._proc = host_root / "proc"
         self._trash = host_root / ".removed"
         self._partitions = partitions
@@ -118,7 +122,11 @@ class CgroupTree:
             f"hugetlb.{kernel_page_size(size)}.max": scalars.get(hugepage_name(size), 0)
             for size in self.page_sizes
         }
-        self._make(cgroup, hugetlb)
+        self._make(cgroup, {**hugetlb, **self.files_of_new_pod(cgroup)})
+
+    def make_unit(self, cgroup: str) -> None:
+        """Make the cgroup of one of the host's own slices or services."""
+        self._make(cgroup)
 
     def make_scope(self, scope: str) -> None:
         """Make a container's cgroup, and leave it empty."""
@@ -153,6 +161,7 @@ class CgroupTree:
     def remove(self, cgroup: str) -> None:
         remove_tree(self.root / cgroup, self._trash)
         self._periods.pop(cgroup, None)
+        self.from_runtime.pop(cgroup, None)
         self._last_read.pop(cgroup, None)
         if threads := self._threads.pop(cgroup, None):
             for thread in threads:

@@ -16,7 +16,13 @@ from nri_plugin.topology.cpuset import NodeSet
 from nri_plugin.topology.machine import Machine, NumaNode
 
 _OF_THE_CLUSTER = ("kubeconfig", "nodeName", "publishTopology", "evictRefusedAfter")
-_OF_THE_REAL_NODE = (*schema.PATH_KEYS, *_OF_THE_CLUSTER, "metricsAddress", "hostIsolation")
+_OF_THE_REAL_NODE = (
+    *schema.PATH_KEYS,
+    *_OF_THE_CLUSTER,
+    "metricsAddress",
+    "hostIsolation",
+    "whileAway",
+)
 
 
 def read_policy(path: Path) -> dict[str, object]:

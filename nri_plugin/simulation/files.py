@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ def write_files(
 ) -> None:
     """Give each named file one line, so that no reader sees part of it."""
     directory.mkdir(parents=True, exist_ok=True)
-    draft = os.path.join(directory, ".draft")
+    draft = os.path.join(directory, f".draft-{threading.get_ident()}")
     for name, content in {**(files or {}), **more}.items():
         with open(draft, "wb", buffering=0) as file:
             file.write(f"{content}\n".encode())

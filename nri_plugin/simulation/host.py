@@ -16,7 +16,7 @@ from nri_plugin.topology.machine import Machine, NumaNode
 
 
 class HostTree:
-    """What `hostRoot` points at. It has no run/systemd, so the daemon writes cgroup files."""
+    """What `hostRoot` points at. Without a `StandInSystemd`, the daemon writes cgroup files."""
 
     def __init__(
         self,

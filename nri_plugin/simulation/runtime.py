@@ -300,6 +300,9 @@ class Runtime:
                 self.cgroups.set_quota(cgroup, cpu.quota.value, cpu.period.value)
             if whole or cpu.shares.value:
                 self.cgroups.set_shares(cgroup, cpu.shares.value or MIN_SHARES)
+        spec = container.spec.cpu
+        properties = {"AllowedCPUs": spec.cpus, "CPUQuota": str(spec.quota.value)}
+        self.cgroups.from_runtime[container.cgroup] = properties
 
     def _stop(self, container: Container) -> None:
         if container.state is not State.EXITED:

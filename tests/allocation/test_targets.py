@@ -1,32 +1,32 @@
 from nri_plugin.allocation.settings import Setting
 from nri_plugin.allocation.targets import Targets
-from tests.allocation.world import World
+from tests.allocation.world import M16, World, rules
 
 QOS = {"kubepods/burstable", "kubepods/besteffort"}
 
 
-def revision_after_deleting(world, name, *, partitioned):
+def revision_after_deleting(world, name):
     targets = Targets()
-    targets.revise(world.books, world.books.pods, partitioned=partitioned)
+    targets.revise(world.books, world.books.pods)
     world.delete(name)
-    return targets.revise(world.books, [name], partitioned=partitioned)
+    return targets.revise(world.books, [name])
 
 
 def test_a_move_of_the_pool_revises_only_the_pods_that_run_in_it():
     world = World()
     for name, count in {"exclusive": 2, "fractional": 0.5, "leaving": 2}.items():
         world.run(name, count)
-    revision = revision_after_deleting(world, "leaving", partitioned=False)
+    revision = revision_after_deleting(world, "leaving")
     in_pool = QOS | {"kubepods/podfractional"}
     assert revision.settings == dict.fromkeys(in_pool, Setting(world.books.pool))
-    assert revision.dropped == ["kubepods/podleaving"]
+    assert revision.dropped == ["kubepods/podleaving", "kubepods/podleaving/s-leaving"]
 
 
-def test_under_partitions_every_pod_follows_the_pool():
-    world = World()
+def test_with_no_reserved_cpu_in_the_pool_for_pause_every_pod_follows_the_pool():
+    world = World(rules(M16, "0", "strict-cpu-reservation"))
     owned = world.run("staying", 2)
     world.run("leaving", 2)
-    revision = revision_after_deleting(world, "leaving", partitioned=True)
+    revision = revision_after_deleting(world, "leaving")
     assert revision.settings["kubepods/podstaying"].cpus == owned | world.books.pool
 
 
@@ -37,6 +37,6 @@ def test_a_move_of_the_pool_leaves_the_shared_neighbours_of_an_exclusive_contain
         world.run(f"many/shared-{number}", 0.1)
     owned = world.run("many", 2)
     world.run("leaving", 2)
-    revision = revision_after_deleting(world, "leaving", partitioned=False)
+    revision = revision_after_deleting(world, "leaving")
     assert revision.settings.keys() == QOS | {"kubepods/podmany"}
     assert world.cpus("many/shared-0") == world.books.rules.machine.online - owned

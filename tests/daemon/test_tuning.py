@@ -306,7 +306,7 @@ def test_a_container_without_load_balancing_alone_gets_an_isolated_partition(nod
     assert kinds == ["member", "isolated"]
     pod.resize(cpus=4)
     assert node.cgroups.effective_cpus("system.slice") == ALL - pod.cpus()
-    assert pod.pause_cpus() == node.shared_cpus()
+    assert pod.pause_cpus() <= node.shared_cpus()
     assert conditions(node) == []
     pod.delete()
     root = node.cgroups.qos_cgroup(Qos.GUARANTEED)

@@ -1,12 +1,9 @@
 """Enforcement under systemd, played by a server that speaks D-Bus. The lab has the real one."""
 
-import socket
 import sqlite3
-import threading
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
-from jeepney import HeaderFields, Parser, new_error, new_method_return
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.config.schema import load_config
@@ -14,73 +11,19 @@ from nri_plugin.enforcement.release import exclusive_containers, release_all
 from nri_plugin.manifests.cri import Cfs
 from nri_plugin.simulation.node import simulated_node
 from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.systemd import BUS, PRIVATE, StandInSystemd
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16
 from tests.daemon.support import metric, wait_until
 
 BURSTABLE = "kubepods-burstable.slice"
-BUS, PRIVATE = "run/dbus/system_bus_socket", "run/systemd/private"
-
-
-class StandInSystemd:
-    def __init__(self, node):
-        self.node, self.calls, self.given, self.allowed = node, [], [], {}
-        self.hang_ups = 0
-        self.responsive = threading.Event()
-        self.responsive.set()
-        for directory in ("systemd/system", "dbus"):
-            (node.host.root / "run" / directory).mkdir(parents=True)
-
-    def listen(self, path=BUS):
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(self.node.host.root / path))
-        listener.listen()
-        threading.Thread(target=self._accept, args=[listener, path], daemon=True).start()
-
-    def _accept(self, listener, path):
-        while True:
-            connection, _ = listener.accept()
-            with connection, connection.makefile("rb") as stream, suppress(OSError):
-                stream.readline()
-                connection.sendall(b"OK 00\r\n")
-                stream.readline()
-                parser = Parser()
-                while data := stream.read1(4096):
-                    for call in parser.feed(data):
-                        connection.sendall(self._answer(call, path).serialise(1))
-
-    def _answer(self, call, socket_path):
-        if call.header.fields[HeaderFields.member] == "Hello":
-            if socket_path == PRIVATE:
-                return new_error(call, "org.freedesktop.DBus.Error.UnknownObject")
-            return new_method_return(call, "s", (":1.1",))
-        self.responsive.wait()
-        if self.hang_ups:
-            self.hang_ups -= 1
-            raise ConnectionResetError
-        unit, runtime, properties = call.body
-        path = next(self.node.cgroups.root.rglob(unit), None)
-        if not (path and runtime):
-            return new_error(call, "org.freedesktop.systemd1.NoSuchUnit", "s", ("not found",))
-        cgroup = str(path.relative_to(self.node.cgroups.root))
-        for name, (_, value) in properties:
-            self.calls.append((unit, name))
-            if name == "AllowedCPUs":
-                self.allowed[unit] = CpuSet(int.from_bytes(value, "little"))
-                self.given.append(self.allowed[unit])
-                self.node.cgroups.write(cgroup, "cpuset.cpus", self.allowed[unit])
-            else:
-                self.node.cgroups.set_quota_per_second(
-                    cgroup, None if value == 2**64 - 1 else value
-                )
-        return new_method_return(call)
 
 
 @pytest.fixture
 def host(request):
     kubelet = getattr(request, "param", {})
     with simulated_node(M16, {"reservedSystemCPUs": "0"}, start=False, **kubelet) as node:
-        yield node, StandInSystemd(node)
+        yield node, StandInSystemd(node.host)
         assert "Traceback" not in node.daemon.log, node.daemon.log
 
 
@@ -159,7 +102,7 @@ def test_release_gives_everything_back(running):
     assert exclusive_containers(config) == ["default/db/app"]
     node.daemon.stop()
     drop_ins = node.host.root / f"run/systemd/transient/{BURSTABLE}.d"
-    drop_ins.mkdir(parents=True)
+    drop_ins.mkdir(parents=True, exist_ok=True)
     for name in ("50-AllowedCPUs.conf", "50-CPUWeight.conf"):
         (drop_ins / name).write_text("[Slice]\nAllowedCPUs=\n")
     release_all(config)

@@ -65,7 +65,7 @@ class EnforcedWorld(World):
         return Enforcer(self._cpusets, [], defer=lambda work: work())
 
     def wrong(self, cpusets):
-        wanted = Targets().revise(self.books, self.books.pods, partitioned=False).settings.items()
+        wanted = Targets().revise(self.books, self.books.pods).settings.items()
         return [path for path, each in wanted if each.cpus and cpusets.get(path) != each.cpus]
 
 

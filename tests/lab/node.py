@@ -114,6 +114,17 @@ class Node(Guest):
     def connected(self):
         eventually(lambda: self.metric("connected") == 1)
 
+    def heartbeat(self):
+        lease = self.get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/lab")
+        return lease["spec"]["renewTime"]
+
+    def assert_ready(self, since):
+        """kubelet is healthy, and has renewed its lease after this heartbeat."""
+        eventually(lambda: self.heartbeat() > since, patience=40)  # Then a node counts as lost.
+        assert self.sh("busybox wget -qO- http://127.0.0.1:10248/healthz") == "ok"
+        conditions = self.get("/api/v1/nodes/lab")["status"]["conditions"]
+        assert [each["type"] for each in conditions if each["status"] == "True"] == ["Ready"]
+
     def service(self, key, unit="nri-cpuset"):
         return self.sh(f"systemctl show --value --property={key} {unit}")
 

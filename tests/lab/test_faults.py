@@ -23,7 +23,7 @@ def test_the_watchdog_restarts_a_stuck_daemon_which_adopts_what_it_missed(node):
 
     node.sh(f"kill -STOP {stuck}")
     (missed,) = node.run(manifest("missed", 2))
-    assert missed.first_cpus() == ALL
+    assert missed.first_cpus() == ALL - cpus
     assert node.pool() == ALL - cpus
 
     eventually(lambda: node.service("MainPID") not in ("0", stuck))

@@ -44,7 +44,7 @@ def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node):
     node.sh("systemctl stop nri-cpuset")
     node.undo.callback(node.sh, "systemctl start nri-cpuset")
     (unseen,) = node.run(manifest("unseen", 2))
-    assert unseen.first_cpus() == ALL - first
+    assert unseen.first_cpus() == ALL - first - RESERVED
 
     node.sh("systemctl start nri-cpuset")
     eventually(lambda: len(unseen.cpus()) == 2)
@@ -67,14 +67,7 @@ def test_kubelet_stays_healthy_on_a_full_node_with_spinners(node):
     assert len(node.pool()) == 1
     assert cpulist(allowed) == ALL - full.cpus() == RESERVED | spinning.cpus()
 
-    def heartbeat():
-        lease = node.get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/lab")
-        return lease["spec"]["renewTime"]
-
-    before = heartbeat()
+    before = node.heartbeat()
     node.run(manifest("latecomer"))
-    eventually(lambda: heartbeat() > before, patience=40)  # Then a node counts as lost.
-    assert node.sh("busybox wget -qO- http://127.0.0.1:10248/healthz") == "ok"
-    conditions = node.get("/api/v1/nodes/lab")["status"]["conditions"]
-    assert [each["type"] for each in conditions if each["status"] == "True"] == ["Ready"]
+    node.assert_ready(since=before)
     assert node.service("MainPID", "kubelet") == kubelet

@@ -108,7 +108,7 @@ def test_the_daemon_reads_kubelets_flags_from_inside_its_sandbox(node):
 
 
 def test_uninstall_leaves_nothing_behind(node):
-    node.edit(CONFIG, "#hostIsolation: auto", "hostIsolation: partition")
+    node.edit(CONFIG, "hostIsolation: slices", "hostIsolation: partition")
     node.reload()
     (pod,) = node.run(manifest("db", 2, initContainers=[sidecar("proxy", "200m")]))
     assert node.sh(f"cat {pod.scope()}/cpuset.cpus.partition") == "root"

@@ -1,11 +1,14 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from nri_plugin.config.schema import HostIsolation
 from nri_plugin.setup.service_unit import template
 from tests.setup.support import CONFIG, KUBELET, UNIT
 from tests.trees import CPU, parse_config
 
+KERNEL = "proc/sys/kernel/osrelease"
 STATIC = """
 reservedSystemCPUs: "0,4"
 cpuManagerPolicyOptions: {full-pcpus-only: "true"}
@@ -37,7 +40,8 @@ def test_the_config_is_seeded_from_kubelet(tree, theirs, ours):
     tree.write({KUBELET: theirs})
     tree.run("install")
     seeded = (tree.root / CONFIG).read_bytes()
-    assert parse_config(seeded, Path("c")) == parse_config(ours.encode(), Path("c"))
+    expected = replace(parse_config(ours.encode(), Path("c")), host_isolation=HostIsolation.SLICES)
+    assert parse_config(seeded, Path("c")) == expected
     uncommented = (
         seeded.replace(b"\n#  ", b"\n  ").replace(b"\n# ", b"\n## ").replace(b"\n#", b"\n")
     )
@@ -109,3 +113,37 @@ def test_the_sandbox_is_opened_to_credentials_that_it_would_hide(tree):
     with_kubeconfig(tree, "/etc/kubelet.conf", "{tokenFile: /root/token}")
     assert "Warning: /root/token" in tree.run("install").output
     assert "ProtectHome=read-only" in tree.files()[UNIT].splitlines()
+
+
+def a_service(mask):
+    return {
+        "sys/fs/cgroup/cpuset.cpus.effective": "0-7",
+        "sys/fs/cgroup/system.slice/ovs.service/cgroup.threads": "70\n71",
+        "proc/70/status": "Cpus_allowed_list:\t0-7",
+        "proc/71/status": f"Cpus_allowed_list:\t{mask}",
+    }
+
+
+STRICT = {KUBELET: "{reservedSystemCPUs: '0', cpuManagerPolicyOptions: [strict-cpu-reservation]}"}
+
+
+@pytest.mark.parametrize(
+    ("files", "own", "level", "said"),
+    [
+        pytest.param(a_service("0-7"), "", "slices", "their slices keep", id="a plain node"),
+        pytest.param(STRICT, "", "auto", "partitions keep", id="auto makes partitions"),
+        pytest.param(STRICT | {KERNEL: "6.6.1"}, "", "slices", "", id="but not on this kernel"),
+        pytest.param({KERNEL: "6.1.0-9"}, "", "auto", "Linux 6.2", id="it would erase pinning"),
+        pytest.param(a_service("3"), "", "auto", "ovs.service", id="a service pins a thread"),
+        pytest.param(
+            a_service("0-5") | {f"{CPU}/isolated": "6-7"}, "", "slices", "", id="isolcpus"
+        ),
+        pytest.param({}, "hostIsolation: none", "none", "may run", id="the operator has chosen"),
+        pytest.param({CONFIG: "reservedSystemCPUs: 0,4"}, "", "auto", "may run", id="an upgrade"),
+    ],
+)
+def test_host_daemons_leave_exclusive_cpus_on_a_new_install(tree, files, own, level, said):
+    tree.write(files)
+    tree.configure(own)
+    assert said in " ".join(tree.run("install").output.split())
+    assert parse_config((tree.root / CONFIG).read_bytes(), Path("c")).host_isolation == level

@@ -13,7 +13,7 @@ from tests.setup.support import CONFIG, KUBELET, LINK, SCRIPT, UNIT
 SYSTEMCTL = """#!/bin/sh
 case "$*" in
 show*LoadState*) [ -e {unit} ] && echo loaded || echo not-found ;;
-show*NeedDaemonReload*) case " $STALE " in *" $4 "*) echo yes ;; *) echo no ;; esac ;;
+show*NeedDaemonReload*) case " $STALE " in *" $5 "*) echo yes ;; *) echo no ;; esac ;;
 *) echo "$*" >>{calls}; [ "$1" != "$BROKEN" ] ;;
 esac
 """
@@ -188,7 +188,7 @@ def test_the_service_is_started_awaited_and_stopped(tree, systemctl, monkeypatch
         pytest.param(SCRIPT, "", False, id="the unit is unchanged"),
         pytest.param("/srv/nri-cpuset", "", True, id="the unit changes"),
         pytest.param(SCRIPT, "nri-cpuset.service", True, id="systemd has an older copy"),
-        pytest.param(SCRIPT, "nri-cpuset.service init.scope", False, id="it says so of all units"),
+        pytest.param(SCRIPT, "nri-cpuset.service -.slice", False, id="it says so of all units"),
     ],
 )
 def test_an_upgrade_reloads_systemd_only_if_it_must_and_says_so_first(

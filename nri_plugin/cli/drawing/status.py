@@ -87,6 +87,8 @@ def _heading(status: Answer, cpus: dict[str, CpuSet]) -> Iterator[Text]:
     if not status["connected"]:
         yield Text("What follows may be out of date, and new pods are not pinned.", "red")
     yield from (Text(words, "yellow") for key, words in _TROUBLES.items() if status[key])
+    if lent := status.get("host", {}).get("lent_cpus"):
+        yield Text(f"Host daemons stay on the exclusive CPUs {lent}, so as not to starve", "yellow")
     api = status.get("api") or {}
     for doing, why in api.get("troubles", {}).items():
         yield Text(printable(f"Kubernetes API, {doing}: {why}"), "yellow")

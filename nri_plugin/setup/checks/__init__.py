@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.checks import api, kubelet, node, pods, runtime
+from nri_plugin.setup.checks import api, isolation, kubelet, node, pods, runtime
 from nri_plugin.setup.checks.finding import Finding, Verdict, fail, warn
 from nri_plugin.setup.facts import NodeFacts
 
@@ -18,11 +18,13 @@ CHECKS: Mapping[str, Callable[[NodeFacts], Finding]] = {
     "runtime": runtime.version,
     "nri": runtime.nri,
     "fail-closed": runtime.fail_closed,
+    "while-away": isolation.while_away,
     "kubelet": kubelet.policies,
     "reserved-cpus": kubelet.reserved_cpus,
     "usable-cpus": pods.usable_cpus,
     "cpu-quota": pods.cpu_quota,
     "partitions": node.partitions,
+    "host-daemons": isolation.host_daemons,
     "cpu-affinity": runtime.cpu_affinity,
     "gpus": runtime.gpus,
     "kubevirt": kubelet.kubevirt,

@@ -115,7 +115,7 @@ def fail_closed(node: NodeFacts) -> Finding:
     for plugin in plugins:
         validator |= table(containerd.settings, "plugins", plugin, "default_validator")
     if not (validator.get("enable") or validator.get("required_plugins")):
-        return ok("not asked for: while the daemon is away, containers start and are pinned late")
+        return ok("containerd's default_validator is not asked for")
     found = _running_version(node)
     if found is None:
         return warn("default_validator needs containerd 2.2, and this one's version is unknown")
