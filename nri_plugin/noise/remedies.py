@@ -70,6 +70,7 @@ def _listed(flags: frozenset[str], cpus: CpuSet) -> str:
 
 def _is_unbalanced(subject: Subject, boot: Boot) -> bool:
     in_a_partition = subject.isolation == "isolated" or not subject.load_balancing
+    in_a_partition |= subject.isolation == "partition" and bool(subject.cpus & subject.isolated)
     return (in_a_partition and subject.partitions) or boot.isolates(subject.cpus, "domain")
 
 
@@ -166,7 +167,10 @@ def _host(subject: Subject, boot: Boot) -> Remedy:
         text = "A partition should keep these out. The daemon's log says why there is none."
         return Remedy("no-partition", Change.REPAIR, text)
     if subject.isolation == "none":
-        text = "Set hostIsolation: slices in the node's config. Host daemons then leave its CPUs."
+        text = (
+            "Set hostIsolation: slices in the node's config. Host daemons then leave its CPUs."
+            " `nri-cpuset doctor` says if that would harm any."
+        )
         return Remedy("slices", Change.CONFIG, text)
     text = (
         "hostIsolation: slices covers only system.slice, user.slice, init.scope and the slices of"
@@ -234,6 +238,9 @@ _FIXED: Mapping[Cause, Remedy] = {
     ),
     Cause.OWN_DEVICE: Remedy(
         "own-interrupts", Change.NOTHING, f"Its own device's, as {PREFIX}own-interrupts asks."
+    ),
+    Cause.MOVED: Remedy(
+        "moved", Change.NOTHING, "It has been moved, and may fire once more on its old CPU."
     ),
     Cause.SANDBOX: Remedy(
         "sandbox",

@@ -20,6 +20,8 @@ class Cause(Enum):
 
     DEVICE = auto()
     OWN_DEVICE = auto()
+    MOVED = auto()
+    """A device's interrupt that is no longer allowed on the CPUs."""
     MANAGED = auto()
     """A managed interrupt that also serves other CPUs."""
     OWN_QUEUE = auto()
@@ -150,6 +152,8 @@ def _of_processor(description: str) -> Cause | None:
 
 
 def _of_device(subject: Subject, route: Interrupt) -> Cause:
+    if not route.allowed & subject.cpus:
+        return Cause.MOVED
     only_ours = route.allowed <= subject.cpus
     if route.managed:
         return Cause.OWN_QUEUE if only_ours else Cause.MANAGED

@@ -1,13 +1,17 @@
 import json
+import re
 import time
 from types import SimpleNamespace
 
+import yaml
 from click.testing import CliRunner
 
+from nri_plugin.allocation.annotations import is_ours
 from nri_plugin.cli import main
 from nri_plugin.noise import reading
 from nri_plugin.simulation.pod import make_pod
-from tests.monitoring.support import HOSTILE, failure, report
+from nri_plugin.topology.cpuset import CpuSet
+from tests.monitoring.support import HOSTILE, REPOSITORY, failure, report
 from tests.noise.support import table, thread_files
 from tests.trees import CPU, write_tree
 
@@ -111,3 +115,15 @@ def test_a_mistake_is_named(node):
         (["default/upf/app", "--seconds=601"], "1<=x<=600"),
     ]:
         assert words in failure(node, "noise", *arguments)
+
+
+def test_the_page_on_quiet_cpus_builds_a_pod_that_starts_on_the_isolated_cpus(make_node):
+    page = (REPOSITORY / "docs/quiet-cpus.md").read_text()
+    pod, *steps = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    config = {}
+    for step in steps:
+        (pod["metadata"]["annotations"] if is_ours(min(step)) else config).update(step)
+    node = make_node(config=config)
+    (planned,) = report(node, "plan", "-", stdin=json.dumps(pod))["containers"]
+    assert planned["state"] == "exclusive", planned
+    assert CpuSet.parse(planned["cpus"]) <= CpuSet.parse(config["isolatedCPUs"])

@@ -33,6 +33,7 @@ MANAGED = Boot(isolcpus=cpus("2-7"), flags=frozenset({"managed_irq"}))
         (Cause.BALANCING, {"load_balancing": False}, PLAIN, "nohz_full"),
         (Cause.KERNEL_THREAD, {"isolation": "partition"}, PLAIN, "load-balancing"),
         (Cause.KERNEL_THREAD, {"isolation": "isolated"}, PLAIN, "not-balanced"),
+        (Cause.BALANCING, {"isolation": "partition", "isolated": cpus("2-5")}, PLAIN, "nohz_full"),
         (Cause.KERNEL_THREAD, {}, DOMAIN, "not-balanced"),
         (Cause.HOST, {}, PLAIN, "slices"),
         (Cause.HOST, {"isolation": "slices"}, PLAIN, "outside-slices"),

@@ -43,7 +43,7 @@ def test_counts(then, now, count):
         pytest.param("0-3", "2", True, False, 3, Cause.MANAGED, id="a shared queue"),
         pytest.param("2", "2", True, True, 3, Cause.OWN_QUEUE, id="a queue for one CPU"),
         pytest.param("0-7", "2", False, False, 0, Cause.DEVICE, id="idle, but it would fire there"),
-        pytest.param("0", "0", False, False, 3, Cause.DEVICE, id="it fired, and has left since"),
+        pytest.param("0", "0", False, False, 3, Cause.MOVED, id="it fired, and has left since"),
         pytest.param("0-7", "0", False, False, 0, None, id="it fires elsewhere"),
         pytest.param("0-1", "2", False, False, 0, None, id="its move is pending"),
     ],
