@@ -77,7 +77,10 @@ class Demand:
 
     def fit(self, room: PublishedNode, preferred: Choice | None = None) -> Fit | Misfit:
         """Plan it with the node's own planner."""
-        found = forecast(room, self.spec, self.shape, preferred)
+        try:
+            found = forecast(room, self.spec, self.shape, preferred)
+        except Exception as error:  # One node's nonsense must not stop the scheduling of all.
+            return Misfit(Reason.INTERNAL, f"planning failed with {error!r}", lasting=True)
         if refusal := found.refusal:
             lasting = refusal.reason in (Reason.ANNOTATION, Reason.NOT_EXCLUSIVE)
             return Misfit(refusal.reason, str(refusal).removeprefix(f"{refusal.reason}: "), lasting)
@@ -94,7 +97,10 @@ class Demand:
 
     def counted(self, room: PublishedNode, uid: str, choice: Choice | None) -> PublishedNode:
         """Return the room once a pod of this demand, which is bound there, has started."""
-        return counting(room, replace(self.spec, uid=uid), self.shape, choice)
+        try:
+            return counting(room, replace(self.spec, uid=uid), self.shape, choice)
+        except Exception:  # As in `fit`, which reports it.
+            return room
 
 
 def demand_of(manifest: PodManifest) -> Demand | None:

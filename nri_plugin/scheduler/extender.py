@@ -14,7 +14,7 @@ from nri_plugin.errors import UserError
 from nri_plugin.kube.api import Api, ApiFailure
 from nri_plugin.pacing import paced
 from nri_plugin.scheduler.demand import Misfit, worded
-from nri_plugin.scheduler.fleet import Declined, Fleet
+from nri_plugin.scheduler.fleet import PUBLISHING_S, Declined, Fleet
 from nri_plugin.scheduler.metrics import Metrics
 from nri_plugin.scheduler.objects import (
     DEMANDING_PODS,
@@ -39,6 +39,7 @@ WAKE_ANNOTATION = "scheduler.nri-cpuset/room-seen"
 _BINDS_AT_ONCE = 8
 _OPEN_OFFER_S = 0.25
 _WAKE_EVERY_S = 0.2
+_LOOK_AGAIN_S = 0.02
 _RETRY_S = 2.0
 _TIDY_EVERY_S = 600.0
 
@@ -52,6 +53,7 @@ class Extender:
         self._unlisted = {DEMANDING_PODS.path, NODE_TOPOLOGIES.path}
         self._binding = asyncio.Semaphore(_BINDS_AT_ONCE)
         self._open_offers: dict[str, asyncio.Event] = {}
+        self._paid_off = 0.0
 
     async def run(self) -> None:
         def pods_listed(pods: dict[str, ClusterPod]) -> None:
@@ -82,6 +84,7 @@ class Extender:
         pod = read_cluster_pod(args.pod)
         try:
             await self._catch_up(pod)
+            await self._let_nodes_publish(pod, args.node_names)
             nodes, misfits = self._fleet.offer(pod, args.node_names)
         except Declined as declined:
             self._count("filter", "error")
@@ -143,6 +146,21 @@ class Extender:
             with suppress(TimeoutError):
                 await asyncio.wait_for(bound.wait(), _OPEN_OFFER_S)
             self._open_offers.pop(uid, None)
+
+    async def _let_nodes_publish(self, pod: ClusterPod, names: list[str]) -> None:
+        """Wait for the gap that a deleted pod leaves, if that suits this one best.
+
+        Its replacement often comes before its node has published the gap, and would break up a
+        larger one. All pods wait behind this one, so at most half of the time is spent here.
+        """
+        began = time.monotonic()
+        # Each second of waiting is paid off in two, and PUBLISHING_S may be owed at a time.
+        owed = max(self._paid_off - began, 0)
+        end, now = began + PUBLISHING_S - owed / 2, began
+        while now < end and self._fleet.expects_better(pod, names):
+            await asyncio.sleep(_LOOK_AGAIN_S)
+            now = time.monotonic()
+        self._paid_off = began + owed + 2 * (now - began)
 
     async def _wake_pods(self) -> None:
         """Touch the waiting pods that now fit: a topology's change does not requeue them."""

@@ -25,6 +25,8 @@ OFFER_S = 15 * 60.0
 NOMINATION_S = 30.0
 """How long room stays kept for a pod after kube-scheduler has dropped its nomination."""
 PLANNING_S = 2.0
+PUBLISHING_S = 1.0
+"""A node publishes a change within this time."""
 
 _KEPT = Misfit("KeptForAnother", "its room is kept for a pod that has preempted others")
 _LATE = Misfit("TooSlow", f"planning it on every node takes more than {PLANNING_S:g} s")
@@ -72,6 +74,8 @@ class Fleet:
         self._offers: dict[str, _Offer] = {}
         self._nominations: dict[str, _Nomination] = {}
         self._changed: set[str] = set()
+        self._departures: dict[str, float] = {}
+        """When a pod last left the API, for each node that had yet to publish that."""
 
     def set_topologies(self, topologies: Mapping[str, Topology]) -> None:
         for uid in (*(self._topologies.keys() - topologies.keys()), *topologies):
@@ -115,6 +119,22 @@ class Fleet:
         if not before and (pod.turned_away or uid in self.waiting):
             # It could not be woken until now, and room may have appeared meanwhile.
             self._changed.update(self.waiting.setdefault(uid, None) or self.nodes)
+
+    def expects_better(self, pod: ClusterPod, names: list[str]) -> bool:
+        """Whether one of these nodes is about to publish the best place for the pod."""
+        since, demand = self._clock() - PUBLISHING_S, pod.demand
+        self._departures = {
+            name: at
+            for name, at in self._departures.items()
+            if at > since and self.nodes[name].gone
+        }
+        if not (self._departures and isinstance(demand, Demand) and demand.largest):
+            return False
+        count, late = demand.largest, self._departures.keys() & names
+        if not late:
+            return False
+        best = min(self.nodes[name].prospect(count) for name in names)
+        return any(self.nodes[name].coming_prospect(count)[:2] < best[:2] for name in late)
 
     def offer(self, pod: ClusterPod, names: list[str]) -> Answer:
         """Return the nodes that a pod may be bound to. A single one has its room reserved."""
@@ -272,6 +292,8 @@ class Fleet:
 
     def _leave(self, node: Node, uid: str) -> None:
         node.leave(uid)
+        if uid in node.gone:
+            self._departures[node.name] = self._clock()
         self._changed.add(node.name)
 
     def _settle(self, uid: str, home: str) -> None:

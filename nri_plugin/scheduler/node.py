@@ -10,7 +10,7 @@ from nri_plugin.allocation.choice import Choice, Share, read_choice
 from nri_plugin.allocation.published import PublishedNode, Unreadable
 from nri_plugin.placement.alignment import best_blocks
 from nri_plugin.scheduler.demand import TIGHT, Demand, Fit, Looseness, Misfit
-from nri_plugin.topology.cpuset import EMPTY
+from nri_plugin.topology.cpuset import EMPTY, LIMIT
 
 SILENT = Misfit(
     "NotPublished", "the node publishes no topology; it needs publishTopology: true", lasting=True
@@ -47,6 +47,9 @@ class Prospect(NamedTuple):
     gap: int
     """The CPUs that it would leave free in its NUMA node or L3."""
     free: int
+
+
+_HOPELESS = Prospect((LIMIT, 0, 0), 0, 0)
 
 
 class Node:
@@ -124,14 +127,16 @@ class Node:
             _remember(self._prospects, count, found)
         return found
 
+    def coming_prospect(self, count: int) -> Prospect:
+        """Judge it as it will be, once it has published the end of the pods that are `gone`."""
+        return _prospect(self._room_without(self.gone), count)
+
     def fits_after(
         self, leaving: Collection[str], demands: Iterable[Demand], taken: Fit = UNTOUCHED
     ) -> list[bool]:
         """Say of each of `demands` in turn whether it would fit, once some pods have gone."""
-        room, answers = self.room, []
+        room, answers = self._room_without(leaving), []
         if isinstance(room, PublishedNode):
-            with suppress(Unreadable):
-                room = room.without_pods(leaving)
             room = room.with_pod("taken", taken.choice.share)
         for number, demand in enumerate(demands):
             answers.append(isinstance(fit := fit_in(room, demand), Fit))
@@ -147,6 +152,12 @@ class Node:
             if isinstance(room, PublishedNode):
                 room = room.with_pod("", fit.choice.share)
         return most
+
+    def _room_without(self, uids: Collection[str]) -> PublishedNode | Misfit:
+        if isinstance(room := self.room, PublishedNode):
+            with suppress(Unreadable):
+                return room.without_pods(uids)
+        return room
 
     def _replay(self) -> PublishedNode | Misfit:
         room = self.published
@@ -186,8 +197,8 @@ def fit_in(room: PublishedNode | Misfit, demand: Demand) -> Fit | Misfit:
 
 
 def _prospect(room: PublishedNode | Misfit, count: int) -> Prospect:
-    if isinstance(room, Misfit):
-        return Prospect(TIGHT, 0, 0)
+    if isinstance(room, Misfit) or len(room.free) < count:
+        return _HOPELESS
     machine, free = room.rules.machine, room.free
     (nodes, in_node), (l3s, in_l3) = (
         best_blocks(machine, free, count, boundary) for boundary in ("numa_node", "l3")

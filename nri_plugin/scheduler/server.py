@@ -79,10 +79,13 @@ def _probes(extender: Extender) -> list[Route]:
 
 
 def _listen(address: Address) -> socket.socket:
+    """Open a port. `::` stands for every address of either family."""
     host, port = address
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listening = socket.create_server(address, family=family)
+        listening = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except OSError as error:
         why = str(error.strerror).partition(" (")[0]
         raise UserError(f"cannot listen on port {port} of {host}: {why}") from error

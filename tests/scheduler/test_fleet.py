@@ -6,7 +6,7 @@ import pytest
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.scheduler import fleet as module
-from nri_plugin.scheduler.fleet import NOMINATION_S, RESERVATION_S, Declined
+from nri_plugin.scheduler.fleet import NOMINATION_S, PUBLISHING_S, RESERVATION_S, Declined
 from tests.scheduler.support import Paper, pod, room
 
 GI = 1 << 30
@@ -185,3 +185,25 @@ def test_planning_that_runs_out_of_time_goes_on_at_the_next_attempt(monkeypatch)
     with pytest.raises(Declined, match="takes more than 2 s"):
         fleet.ask(wanted)
     assert fleet.reasons(wanted) == ["TopologyAffinityError"] * 5
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_a_better_gap_is_waited_for_until_it_is_published_or_overdue(published):
+    fleet = Paper(n=room())
+    old = fleet.run(pod("old", 3))
+    fleet.run(pod("stays", 4))
+    fleet.set_pod("old", None)
+    assert fleet.expects_better(pod("same", 3), ["n"])
+    assert not fleet.expects_better(pod("too large for it", 8), ["n"])
+    if published:
+        fleet.end(old)
+    else:
+        fleet.now += PUBLISHING_S + 0.1
+    assert not fleet.expects_better(pod("same", 3), ["n"])
+
+
+def test_a_node_that_breaks_the_planner_is_only_left_out():
+    fleet = Paper(broken=replace(room(), placer=object()), sound=room())
+    fleet.set_pod("theirs", pod("theirs", 2, spec={"nodeName": "broken"}))
+    assert fleet.ask(pod("a", 8)).nodes == ["sound"]
+    assert fleet.reasons(pod("b", 8)) == ["InternalError", "TopologyAffinityError"]
