@@ -21,9 +21,11 @@ from nri_plugin.enforcement.partitions import Partitions
 from nri_plugin.enforcement.pod_drop_in import PodDropIn
 from nri_plugin.enforcement.scope_drop_ins import ScopeDropIns
 from nri_plugin.enforcement.slice_originals import SliceOriginals
+from nri_plugin.enforcement.thread_masks import ThreadMasks
 from nri_plugin.enforcement.tuning import Tuning
 from nri_plugin.enforcement.unknown_pods import UnknownPods
 from nri_plugin.host.cgroups import Cgroups
+from nri_plugin.host.kernel import erases_thread_masks
 from nri_plugin.host.store import Stored
 from nri_plugin.host.systemd import Systemd
 from nri_plugin.topology.cpuset import CpuSet
@@ -77,6 +79,8 @@ class Enforcer:
         if systemd.running:
             cpusets.watch_scopes()
             others.append(ScopeDropIns(cgroups))
+        if erases_thread_masks(config.host):
+            others.append(ThreadMasks(cgroups))
         return cls(cpusets, others, health=health)
 
     def configure(self, config: Config, rules: Rules) -> None:

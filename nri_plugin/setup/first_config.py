@@ -20,8 +20,7 @@ from nri_plugin.errors import UserError
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.daemon_cgroups import pinned_services
 from nri_plugin.host.discovery.kubelet import Kubelet
-from nri_plugin.host.discovery.programs import version_in
-from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.kernel import erases_thread_masks, kernel_version
 from nri_plugin.host.sysfs import read_machine
 from nri_plugin.placement.policy import CpuOption, Policy
 from nri_plugin.topology.machine import Machine
@@ -93,8 +92,7 @@ def first_isolation(host: HostPaths, policy: Policy) -> HostIsolation:
 
 def against_slices(host: HostPaths) -> str:
     """Say what `hostIsolation: slices` could break on this node, if anything."""
-    kernel = version_in(read_text(str(host.ours("/proc/sys/kernel/osrelease"))) or "")
-    if not kernel or kernel < (6, 2):
+    if not kernel_version(host) or erases_thread_masks(host):
         return "before Linux 6.2, a change of their CPUs erases host threads' own pinning"
     if pinned := pinned_services(Cgroups(host), USUAL_ROOTS, read_machine(host.root).isolated):
         names = ", ".join(map(printable, pinned[:_MOST_NAMED]))

@@ -13,6 +13,7 @@ from pathlib import Path
 from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.schema import DEFAULT_PATH, Config
 from nri_plugin.errors import UserError
+from nri_plugin.host.kernel import erases_thread_masks
 from nri_plugin.setup.facts import UNIT, NodeFacts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -79,6 +80,9 @@ def fitted_unit(node: NodeFacts, installation: Installation) -> tuple[str, list[
     text = re.sub("(?m)^ExecStart=.*", lambda _: f"ExecStart={_quoted(command)}", template())
     if node.rancher_dir:
         text += f"\n[Unit]\nBefore={node.kubelet_service.unit}\n"
+    if erases_thread_masks(host):
+        text += "\n# To put back the threads' own CPU masks, which this kernel erases.\n[Service]\n"
+        text += "CapabilityBoundingSet=CAP_SYS_NICE\nSystemCallFilter=sched_setaffinity\n"
     if service:
         text += "\n# For where this installation keeps its files.\n[Service]\n"
         text += "".join(f"{line}\n" for line in service)

@@ -6,7 +6,7 @@ from tests.lab import product
 from tests.lab.guest import STATE, has_panicked, is_running, lab
 from tests.lab.node import Node
 
-SUITES = ("forky", "trixie")
+SUITES = ("forky", "trixie", "bookworm")
 # Those that restart the most come last, and the reboot leaves isolcpus behind.
 ORDER = (
     "pinning",
@@ -17,6 +17,8 @@ ORDER = (
     "faults",
     "partitions",
     "noise",
+    "old_kernel",
+    "package",
     "runtimes",
     "moving",
     "examples",
@@ -36,14 +38,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "every_suite: also runs on the lab's older suite")
+    config.addinivalue_line("markers", "every_suite: also runs on trixie")
+    config.addinivalue_line("markers", "suites(*names): runs only on these of the lab's suites")
     if config.getoption("lab_reuse", False) and not config.getoption("lab_suite"):
         raise pytest.UsageError("--lab-reuse needs --lab-suite")
 
 
 def pytest_generate_tests(metafunc):
     everywhere = metafunc.definition.get_closest_marker("every_suite")
-    metafunc.parametrize("suite", SUITES if everywhere else SUITES[:1])
+    named = metafunc.definition.get_closest_marker("suites")
+    metafunc.parametrize("suite", named.args if named else SUITES[: 2 if everywhere else 1])
 
 
 @pytest.hookimpl(trylast=True)
@@ -92,7 +96,11 @@ class Guests:
         else:
             lab("up", "--k8s", f"--suite={suite}", f"--share={product.SHARE}")
             self._started = True
-        product.install(node)
+        if suite == "bookworm":
+            node.sh(product.HIDE_PYTHON)
+            product.install_package(node)
+        else:
+            product.install(node)
         return node
 
     def close(self):

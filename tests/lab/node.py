@@ -85,6 +85,11 @@ class Node(Guest):
     def processes(self):
         return parse_processes(self.sh(f"{LIST} || true"))
 
+    def masks_of(self, pod, name="app"):
+        """What each process of a container is allowed, by pid."""
+        identity = pod.id(name)
+        return {each.pid: each.cpus for each in self.processes() if identity in each.cgroup}
+
     def pool(self):
         """What the neighbours' processes are allowed, which has to be the same for all."""
         neighbours, processes = self.neighbours(), self.processes()

@@ -18,6 +18,8 @@ INSTALLATION = next(each.script for each in examples_for(Place.NODE) if "-m venv
 PACKAGE_INSTALLATION = next(
     each.script for each in examples_for(Place.NODE) if "dpkg --install" in each.script
 )
+HIDE_PYTHON = "for d in bin lib; do mkdir -p /hidden/$d; mv /usr/$d/python3* /hidden/$d; done"
+SHOW_PYTHON = "for d in bin lib; do mv /hidden/$d/* /usr/$d; done"
 README_COMMANDS = tuple(line.removeprefix("sudo ") for line in INSTALLATION.splitlines())
 
 
@@ -67,3 +69,11 @@ def install(guest):
     guest.sh(
         f"{shell_setup(guest)}; [ -e {PYTHON} ] || {make_venv}; {pip_install}; {warm_up}; {set_up}"
     )
+
+
+def install_package(guest):
+    """Build the .deb and install it as the docs say. On a guest that has it, this is an upgrade."""
+    dist = SHARE / "clone/dist"
+    if not dist.exists():
+        subprocess.run([CHECKOUT / "packaging/build", "deb", "--out", dist], check=True)
+    guest.sh(f"cd /share/clone; {PACKAGE_INSTALLATION.removeprefix('sudo ')}")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, CONTAINERD_CONFIG
-from tests.lab.pods import manifest, sidecar
+from tests.lab.pods import container, manifest, sidecar
 from tests.lab.processes import cpulist
 
 pytestmark = pytest.mark.lab
@@ -16,6 +16,12 @@ HANDLER = """[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{name}]
 runtime_type = "io.containerd.runc.v2"
 options = {{SystemdCgroup = true, BinaryName = "{program}"}}
 
+"""
+# Debian has runsc without its own shim, so runc's drives it. That waits for the end of `start`'s
+# output, which runsc hands to the container.
+RUNSC = """#!/bin/sh
+case " $* " in *" start "*) exec >>/run/lab-runsc.log 2>&1 ;; esac
+exec runsc --network=none "$@"
 """
 
 
@@ -30,11 +36,6 @@ def add_handler(node, name, program):
     node.connected()
 
 
-def masks_of(node, pod, name="app"):
-    identity = pod.id(name)
-    return {each.pid: each.cpus for each in node.processes() if identity in each.cgroup}
-
-
 def test_a_pod_is_pinned_resized_and_restarted_under_crun(node):
     add_handler(node, "crun", "crun")
     spec = {"runtimeClassName": "crun", "initContainers": [sidecar("proxy", "200m")]}
@@ -43,8 +44,8 @@ def test_a_pod_is_pinned_resized_and_restarted_under_crun(node):
     assert len(first) == 2
 
     def settled(cpus):
-        assert set(masks_of(node, pod).values()) == {cpus}
-        assert set(masks_of(node, pod, "proxy").values()) == {ALL - cpus}
+        assert set(node.masks_of(pod).values()) == {cpus}
+        assert set(node.masks_of(pod, "proxy").values()) == {ALL - cpus}
         assert node.pool() == ALL - cpus
         assert pod.quotas() == ["max", "max"]
         assert node.sh(f"cat {pod.scope()}/container/cpu.max").startswith("max")
@@ -64,3 +65,28 @@ def test_a_pod_is_pinned_resized_and_restarted_under_crun(node):
     pod.crash()
     assert pod.first_cpus() == first
     eventually(lambda: settled(first))
+
+
+@pytest.mark.suites("bookworm")
+def test_a_pod_is_pinned_under_gvisor(node):
+    node.write("/usr/local/bin/lab-runsc", RUNSC)
+    node.write("/run/lab-runsc.log", "")
+    node.sh("chmod +x /usr/local/bin/lab-runsc")
+    add_handler(node, "gvisor", "lab-runsc")
+    app = container("app", 2, then="dmesg; sleep inf")
+    app["resources"]["limits"]["memory"] = "512Mi"
+    (pod,) = node.create(manifest("db", app=app, runtimeClassName="gvisor"))
+    try:
+        pod.running()
+        eventually(lambda: "Starting gVisor" in node.sh("cat /run/lab-runsc.log"))
+        (cpus,) = {each.cpus for each in node.processes() if pod.owns(each)}
+        assert len(cpus) == 2
+        assert node.pool() == ALL - cpus
+        assert node.sh(f"cat {pod.cgroup}/cpu.max").startswith("max")
+    finally:
+        # runc's shim never sees such a container exit, so it has to go too.
+        sandbox = f"$(sort -n {pod.cgroup}/*/cgroup.procs | head -1)"
+        node.kubectl("delete", "pod", pod.name, "--wait=false")
+        node.attempt(
+            f"kill -KILL $(ps -o ppid= -p {sandbox}); echo 1 | tee {pod.cgroup}/cgroup.kill"
+        )

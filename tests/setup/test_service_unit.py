@@ -32,6 +32,15 @@ def test_the_unit_does_not_depend_on_the_working_directory(tree, monkeypatch):
     assert " run --config /own.yaml\n" in tree.files()[UNIT]
 
 
+@pytest.mark.parametrize(("kernel", "allowed"), [("6.1.0-40-amd64", True), ("6.2.0", False)])
+def test_it_may_set_threads_masks_only_where_the_kernel_erases_them(tree, kernel, allowed):
+    tree.write({"proc/sys/kernel/osrelease": kernel})
+    tree.run("install")
+    lines = tree.files()[UNIT].removeprefix(template()).splitlines()
+    assert ("CapabilityBoundingSet=CAP_SYS_NICE" in lines) == allowed
+    assert ("SystemCallFilter=sched_setaffinity" in lines) == allowed
+
+
 def test_it_starts_before_k3s(tree):
     tree.write({"etc/systemd/system/k3s-agent.service": "ExecStart=/bin/k3s agent"})
     tree.run("install")
