@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.annotations import PodOptions
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.host_floor import host_cpus
 from nri_plugin.allocation.state import Pod, Unmet
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
@@ -59,12 +60,26 @@ def tuned_containers(pod: Pod) -> tuple[Tuned, ...]:
     )
 
 
-def host_targets(books: Books, tuned: Iterable[Tuned]) -> HostTargets:
+def host_targets(books: Books, tuned: Iterable[Tuned], lent: CpuSet) -> HostTargets:
+    """Derive the targets. The host's floor outranks `quiet`, as do CPUs `lent` to its daemons."""
     containers, rules = tuple(tuned), books.rules
     asked = CpuSet.union(each.cpus for each in containers if each.options.quiet)
-    left = rules.machine.online - books.taken
-    spare = left - rules.isolated or left or books.pool
-    return HostTargets(rules.machine, containers, asked - spare, spare)
+    left = host_cpus(books)
+    spare = left - rules.isolated or left
+    return HostTargets(rules.machine, containers, asked - left - lent, spare)
+
+
+def outranked(targets: HostTargets) -> list[tuple[str, Unmet]]:
+    """List the quiet containers that have to leave CPUs to the host, by id."""
+    return [
+        (each.id, Unmet("quiet", kept_by_host(kept)))
+        for each in targets.containers
+        if each.options.quiet and (kept := each.cpus - targets.quiet)
+    ]
+
+
+def kept_by_host(cpus: CpuSet) -> str:
+    return f"the host keeps CPUs {cpus}, since it would starve on fewer; reserve more"
 
 
 def note_unmet(books: Books, unmet: Mapping[str, tuple[Unmet, ...]]) -> None:

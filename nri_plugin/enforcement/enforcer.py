@@ -74,7 +74,7 @@ class Enforcer:
             HostSlices(cgroups, cpusets, originals, health),
             Partitions(cgroups),
             Notices(config),
-            Tuning(config),
+            Tuning(config, health),
         ]
         if systemd.running:
             cpusets.watch_scopes()

@@ -15,10 +15,12 @@ from pathlib import Path
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.cgroup_paths import lineage, parent
 from nri_plugin.allocation.events import Cause
+from nri_plugin.allocation.host_floor import host_cpus
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import partitions
 from nri_plugin.allocation.state import Container, Pod, Unmet
+from nri_plugin.allocation.tuning import kept_by_host
 from nri_plugin.allocation.workload import Phase
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import Config, HostIsolation
@@ -88,16 +90,21 @@ class Partitions(Actuator):
         self._discover(books.roots)
 
     def follow(self, books: Books, outcome: Outcome) -> None:
-        for uid in outcome.records:
+        uids: Iterable[str] = outcome.records
+        if uids and self._unbalanced:
+            uids = {*uids, *self._unbalanced}  # Another pod's CPUs can decide what the host keeps.
+        for uid in uids:
             pod, for_all = books.pods.get(uid), self._level.makes_partitions
             before, wanted = self._wanted.pop(uid, {}), {}
             self._unbalanced.pop(uid, None)
             if pod and (for_all or pod.spec.annotations):
                 wanted = partitions(books, pod, for_all=for_all) if self._supported else {}
-                if asking := [
-                    c for c in pod.containers.values() if not c.pod_options.load_balancing
-                ]:
+                asking = [c for c in pod.containers.values() if not c.pod_options.load_balancing]
+                if asking:
                     self._unbalanced[uid] = asking
+                if wanted and not for_all:
+                    kept = host_cpus(books)
+                    wanted = {path: cpus for path, cpus in wanted.items() if not cpus & kept}
             if wanted:
                 self._wanted[uid] = wanted
             if wanted != before:
@@ -142,6 +149,8 @@ class Partitions(Actuator):
     def _why_balanced(self, books: Books, container: Container) -> str:
         if not self._supported:
             return "partitions need Linux {}.{}".format(*OLDEST_KERNEL)
+        if not self._level.makes_partitions and (kept := container.grant.cpus & host_cpus(books)):
+            return kept_by_host(kept)
         if why := self._failed.get(container.spec.cgroup):
             return f"the kernel makes no partition: {why}"
         if container.spec.phase is Phase.RUNNING and not books.probe.has_seen_running(container):

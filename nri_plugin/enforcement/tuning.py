@@ -9,18 +9,27 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.state import Pod, Unmet
-from nri_plugin.allocation.tuning import HostTargets, Tuned, host_targets, tuned_containers
+from nri_plugin.allocation.tuning import (
+    HostTargets,
+    Tuned,
+    host_targets,
+    outranked,
+    tuned_containers,
+)
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
+from nri_plugin.enforcement.health import HostHealth
 from nri_plugin.host.originals import kinds_saved
 from nri_plugin.host.store import Stored
 from nri_plugin.host.sysfs import read_machine
+from nri_plugin.topology.cpuset import CpuSet
 
 if TYPE_CHECKING:
     from nri_plugin.enforcement.tuners import Tuners
@@ -28,13 +37,16 @@ if TYPE_CHECKING:
 
 KIND_PREFIX = "tuning-"
 """How the tuners' kinds start in the table of originals."""
+INTERRUPTS, IRQBALANCE = "/proc/irq", "/run/irqbalance"
+
+_WATCH_INTERVAL_S = 0.1
 
 
 class Tuning(Actuator):
     """The actuator that runs the tuners. It loads them only once there is work for them."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, health: HostHealth) -> None:
+        self._config, self._health = config, health
         self._books: Books | None = None
         self._tuners: Tuners | None = None
         self._tuned: dict[str, tuple[Tuned, ...]] = {}
@@ -43,6 +55,8 @@ class Tuning(Actuator):
         self._passes: set[asyncio.Task[Report]] = set()
         self._next: asyncio.Task[Report] | None = None
         self._one_at_a_time = asyncio.Lock()
+        self._watched = [config.host.ours(name) for name in (INTERRUPTS, IRQBALANCE)]
+        self._watcher: asyncio.Task[None] | None = None
         self._has_originals = False
         self._drifts: list[Drift] = []
         self._unmet: list[tuple[str, Unmet]] = []
@@ -81,6 +95,8 @@ class Tuning(Actuator):
         return (await asyncio.shield(self._request_pass())).done
 
     async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
         if self._passes:
             await asyncio.wait(self._passes, timeout=1)
 
@@ -89,6 +105,29 @@ class Tuning(Actuator):
             self._tuned[uid], self._awaited[uid] = tuned, self._request_pass()
             if not tuned:
                 del self._tuned[uid], self._awaited[uid]
+            elif self._watcher is None or self._watcher.done():
+                self._watcher = asyncio.create_task(self._watch(self._fingerprint()))
+
+    async def _watch(self, before: object) -> None:
+        """Start a pass as soon as an interrupt or an irqbalance comes, which nothing announces."""
+        again = False
+        while self._tuned:
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            present = self._fingerprint()
+            # A driver chooses an interrupt's CPUs just after making it, so look twice.
+            if again or present != before:
+                self._request_pass()
+            again, before = present != before, present
+
+    def _fingerprint(self) -> object:
+        """Return a value that changes with the watched directories' entries, at a fixed cost."""
+        found = []
+        for directory in self._watched:
+            with suppress(OSError):
+                status = directory.stat()
+                # proc keeps no times, but counts a link for each directory inside.
+                found.append((status.st_nlink, status.st_mtime_ns))
+        return found
 
     def _finds_originals(self) -> bool:
         return any(kind.startswith(KIND_PREFIX) for kind in kinds_saved(self._config.run_dir))
@@ -105,10 +144,12 @@ class Tuning(Actuator):
         async with self._one_at_a_time:
             self._next = None
             tuned = chain.from_iterable(self._tuned.values())
-            targets = host_targets(self._books, tuned) if self._books else None
+            lent = CpuSet.parse(self._health.lent_cpus)
+            targets = host_targets(self._books, tuned, lent) if self._books else None
             report = await asyncio.to_thread(self._tune, targets)
             self._drifts += report.drifts
-            self._unmet, self._has_originals = report.unmet, self._finds_originals()
+            self._unmet = report.unmet + (outranked(targets) if targets else [])
+            self._has_originals = self._finds_originals()
             return report
 
     def _tune(self, targets: HostTargets | None) -> Report:

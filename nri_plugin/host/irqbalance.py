@@ -11,7 +11,6 @@ from typing import NamedTuple
 from nri_plugin.host.kernelfile import names_in, parse_mask
 from nri_plugin.topology.cpuset import CpuSet
 
-DIRECTORY = "/run/irqbalance"
 NO_CPUS, NO_INTERRUPTS = "NULL", "NONE"
 """These stand for an empty list, which would crash it."""
 LONGEST_LIST = 480

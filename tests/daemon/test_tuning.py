@@ -204,20 +204,49 @@ def test_nothing_outlives_a_reboot(node):
     assert is_as_before(node)
 
 
-def test_what_tuned_wipes_and_late_interrupts_are_repaired_and_counted(node):
+def test_what_tuned_wipes_is_repaired_and_counted(node):
     host, pod = node.host.settings, node.run(make_pod("db", 2, annotations=EVERYTHING))
     node.daemon.signal(signal.SIGSTOP)
     for path, value in node.before.items():
         host.write(path, value)
-    late = host.add_interrupt("hinted", pod.cpus())
     node.daemon.signal(signal.SIGCONT)
     wait_until(lambda: is_tuned(node, pod.cpus()))
     for reason in ("Interrupts", "UnboundWork", "Power"):
         labels = 'event="drift_repaired"', f'reason="{reason}"'
         wait_until(lambda labels=labels: metric(node, "allocation_events_total", *labels))
-    host.remove_interrupt(late)
     pod.delete()
     wait_until(lambda: is_as_before(node))
+
+
+def test_a_new_interrupt_or_irqbalance_does_not_wait_for_the_self_check(node):
+    node.daemon.kill()
+    with_prelude(node, "from nri_plugin.daemon import selfcheck; selfcheck.INTERVAL_S = 3600")
+    host, pod = node.host.settings, node.run(make_pod("db", 2, annotations=QUIET))
+    late = host.add_interrupt("hinted", pod.cpus())
+    wait_until(lambda: not host.allowed(late) & pod.cpus())
+    with StandInIrqbalance(node.host.root) as irqbalance:
+        wait_until(lambda: irqbalance.banned_cpus == pod.cpus())
+
+
+@pytest.mark.parametrize("asks", [QUIET, UNBALANCED], ids=["quiet", "load-balancing"])
+def test_the_hosts_floor_outranks_an_annotation_and_says_so(make_node, asks):
+    # 160 CPUs give the host a floor of 2, and only CPU 0 is reserved.
+    node = make_node("power9-smt4-160", ALLOWED, partitions=True)
+    host = node.host.settings
+
+    def left_to_host():
+        return host.unbound_cpus() if asks is QUIET else node.cgroups.effective_cpus("system.slice")
+
+    pod = node.run(make_pod("a", 158, annotations=asks))
+    assert (len(left_to_host()), conditions(node)) == (2, [])
+    other = node.run(make_pod("b", 1, annotations=asks))
+    wait_until(lambda: metric(node, "unmet_annotations") == 1)
+    kept = max(pod.cpus() | other.cpus())
+    assert f"the host keeps CPUs {kept}," in conditions(node)[0][1]
+    assert {0, kept} <= set(left_to_host())
+    other.delete()
+    wait_until(lambda: metric(node, "unmet_annotations") == 0)
+    assert left_to_host() == node.machine.online - pod.cpus()
 
 
 def test_irqbalance_is_told_through_its_socket_at_each_start_of_a_pod_and_of_its_own(node):

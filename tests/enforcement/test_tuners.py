@@ -109,6 +109,13 @@ def test_what_comes_of_anothers_write(host, written, during, after, drift):
     assert host.allowed(number) == cpus(after)
 
 
+def test_a_new_interrupt_that_its_driver_has_placed_is_moved_and_is_no_drift(host):
+    host.tune(quiet("4-5"))
+    number = host.add_interrupt("hinted", cpus("3-4"))
+    host.tune(quiet("4-5"))
+    assert (host.allowed(number), host.report.drifts) == (cpus("3"), [])
+
+
 def test_a_governor_that_is_changed_just_before_the_exit_is_left(host):
     host.add_cpufreq([cpus("4")])
     host.tune(tuned("4", governor="performance"))

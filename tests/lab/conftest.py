@@ -21,6 +21,7 @@ ORDER = (
     "package",
     "runtimes",
     "moving",
+    "quiet",
     "examples",
     "setup",
     "boot",

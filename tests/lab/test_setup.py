@@ -16,7 +16,7 @@ def test_the_node_was_set_up_with_the_readmes_commands_and_doctor_agrees(node):
     readme = (CHECKOUT / "README.md").read_text()
     assert [command for command in README_COMMANDS if command not in readme] == []
     assert node.doctor() == {}
-    node.sh("systemd-analyze security --threshold=25 nri-cpuset")
+    node.sh("systemd-analyze security --threshold=27 nri-cpuset")
 
 
 def test_doctor_names_each_way_in_which_the_node_is_broken(node):

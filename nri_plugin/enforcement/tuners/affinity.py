@@ -12,6 +12,7 @@ from nri_plugin.allocation.state import Unmet
 from nri_plugin.allocation.tuning import HostTargets, Tuned
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.tuners.tuner import Tuner, some
+from nri_plugin.enforcement.tuning import INTERRUPTS
 from nri_plugin.host.interrupts import Interrupt, Interrupts
 from nri_plugin.host.kernelfile import format_mask, parse_mask
 from nri_plugin.host.originals import Change
@@ -37,12 +38,8 @@ def own_interrupts(interrupts: Interrupts, targets: HostTargets) -> dict[int, li
 class Affinity(Tuner):
     """Keeps each interrupt's allowed CPUs, and the default from which a new one gets them."""
 
-    kind, place, subject, cause = (
-        "interrupts",
-        "/proc/irq",
-        "the interrupts' CPUs",
-        Cause.INTERRUPTS,
-    )
+    kind, place, subject = "interrupts", INTERRUPTS, "the interrupts' CPUs"
+    cause = Cause.INTERRUPTS
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

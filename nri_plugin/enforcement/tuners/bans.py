@@ -15,6 +15,7 @@ from nri_plugin.allocation.state import Unmet
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.tuners.affinity import own_interrupts
 from nri_plugin.enforcement.tuners.tuner import Tuner, some
+from nri_plugin.enforcement.tuning import IRQBALANCE
 from nri_plugin.host import irqbalance
 from nri_plugin.host.interrupts import Interrupts
 from nri_plugin.host.irqbalance import LONGEST_LIST, NO_CPUS, NO_INTERRUPTS
@@ -26,7 +27,7 @@ _CPUS, _IRQS = "/cpus", "/irqs"
 class Bans(Tuner):
     """Keeps the banned CPUs and the banned interrupts of each irqbalance that runs."""
 
-    kind, place, subject = "irqbalance", irqbalance.DIRECTORY, "irqbalance's bans"
+    kind, place, subject = "irqbalance", IRQBALANCE, "irqbalance's bans"
     cause = Cause.INTERRUPTS
 
     def __init__(self, config: Config) -> None:

@@ -52,6 +52,8 @@ class Tuner:
         self.originals = Originals(config.run_dir, KIND_PREFIX + self.kind)
         self.directory = str(config.host.ours(self.place))
         self._trouble = Trouble()
+        self._seen: set[str] = set()
+        """The settings of the last pass. One that is new since then has not drifted."""
 
     def names(self) -> Iterable[str]:
         """Return the settings that `targets` may change, in the order in which to write them."""
@@ -95,7 +97,8 @@ class Tuner:
             if wanted != present or not (name in returned or self.originals.is_ours(name, present)):
                 changes[name] = Change(present, wanted, adopt=original == present)
         writes = {name: each for name, each in changes.items() if each.wanted != each.present}
-        foreign = [name for name in writes if not self.originals.is_ours(name, found[name])]
+        known, self._seen = [name for name in writes if name in self._seen], set(found)
+        foreign = [name for name in known if not self.originals.is_ours(name, found[name])]
 
         failed = self._write_all(changes, returned)
         gone = [name for name in self.originals if name not in found and not self.exists(name)]
