@@ -1,6 +1,6 @@
 """What the daemon costs on a node with real systemd and a real kernel, beside kubelet's own policy.
 
-usage: python -m tests.lab.bench [starts] [busy]
+usage: python -m tests.lab.bench [starts] [busy] [switches]
 
 It uses the running guest, or boots one, and discards it at the end. The figures come from an
 emulator, so only their ratios mean anything.
@@ -8,14 +8,17 @@ emulator, so only their ratios mean anything.
 
 import re
 import sys
+from contextlib import contextmanager
 from statistics import median
 
 from tests.lab import product
 from tests.lab.guest import eventually, is_running, lab
 from tests.lab.node import FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
 from tests.lab.pods import IDLE, SPIN, container, manifest
+from tests.lab.switches import start_busy_daemons, threads_of, traced
 
 STARTS = 5
+TRACE_S = 15
 OVERLAP_LIMIT_S = 40
 REPLIES = ("CreateContainer", "StartContainer")
 
@@ -111,7 +114,8 @@ def measure(node, neighbour, label, *, ours):
     )
 
 
-def with_static_policy(node, neighbour, label):
+@contextmanager
+def static_policy(node):
     with node.tidily():
         node.undo.callback(node.sh, f"{FORGET_POLICY}; systemctl start nri-cpuset")
         static = 'cpuManagerPolicy: static\nreservedSystemCPUs: "0"'
@@ -119,6 +123,11 @@ def with_static_policy(node, neighbour, label):
         node.sh(FORGET_POLICY)
         eventually(lambda: node.metric("standby") == 1)
         node.sh("systemctl stop nri-cpuset")
+        yield
+
+
+def with_static_policy(node, neighbour, label):
+    with static_policy(node):
         start_one(node, neighbour)  # By its end, kubelet has given every container a cpuset.
         measure(node, neighbour, label, ours=False)
 
@@ -184,7 +193,24 @@ def starts(node):
     with_updates_in_replies(node)
 
 
-STAGES = {"starts": starts, "busy": with_every_cpu_busy}
+def count_switches(node, label):
+    with node.tidily():
+        start_busy_daemons(node)
+        (pod,) = node.run(manifest("idle", 4))
+        with traced(node, pod.cpus()) as seen:
+            node.sh(f"sleep {TRACE_S}")
+        own = threads_of(node, pod)
+        count = sum(each.pid not in own for each in seen)
+        print(f"{label}: {count} switches to other processes on 4 idle CPUs in {TRACE_S} s")
+
+
+def switches(node):
+    count_switches(node, "nri-cpuset")
+    with static_policy(node):
+        count_switches(node, "static policy")
+
+
+STAGES = {"starts": starts, "busy": with_every_cpu_busy, "switches": switches}
 
 
 def main():

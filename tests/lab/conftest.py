@@ -15,6 +15,8 @@ ORDER = (
     "devices",
     "api",
     "faults",
+    "host_daemons",
+    "outage",
     "partitions",
     "noise",
     "old_kernel",
