@@ -15,9 +15,7 @@ PODS_YAML = ROOT / "nri_plugin/simulation/examples.yaml"
 
 _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 _NEEDS_A_NODE = re.compile(r"\b(sudo|kubectl|systemctl|journalctl|grpcurl)\b")
-_CANNOT_RUN = re.compile(
-    r"\b(apt-get|helm)\b|\.ci/run|-m lab|tests[./]lab|scripts/test *(#|$)", re.M
-)
+_CANNOT_RUN = re.compile(r"\bapt-get\b|\.ci/run|-m lab|tests[./]lab|scripts/test *(#|$)", re.M)
 _HARMLESS = re.compile(
     r"scripts/(test|setup) |packaging/build |\.venv/bin/python -m (benchmarks|tests)\b"
     r"|(scripts/)?nri-cpuset (simulate|topology)\b|eval \"\$\(_NRI_CPUSET_COMPLETE="
@@ -28,6 +26,7 @@ class Place(Enum):
     CHECKOUT = "in a scratch copy of the checkout, by tests/test_examples.py"
     NODE = "on the lab's node, by tests/lab/test_examples.py"
     BESIDE_THE_LAB = "on the lab's host while the guest runs, by tests/lab/test_examples.py"
+    CLUSTER = "on the lab's host, with Helm and the guest's cluster, by tests/lab/test_chart.py"
 
 
 class Example(NamedTuple):
@@ -46,6 +45,8 @@ class Example(NamedTuple):
             return Place.BESIDE_THE_LAB
         if _CANNOT_RUN.search(self.script):
             return None
+        if self.page == "chart.md" or re.search(r"^helm ", self.script, re.MULTILINE):
+            return Place.CLUSTER
         if _NEEDS_A_NODE.search(self.script):
             return Place.NODE
         return Place.CHECKOUT if all(map(_HARMLESS.match, commands)) else None

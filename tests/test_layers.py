@@ -10,7 +10,7 @@ PURE_LAYERS = "errors parsing topology placement wording allocation".split()
 LAYERS = [
     *PURE_LAYERS,
     *"pacing protos config nri manifests host enforcement engine kube devices".split(),
-    *"monitoring control daemon noise setup scheduler simulation cli __main__".split(),
+    *"monitoring control daemon noise setup chart scheduler simulation cli __main__".split(),
 ]
 HARMLESS = set(
     "__future__ bisect collections contextlib copy dataclasses datetime difflib enum fnmatch "

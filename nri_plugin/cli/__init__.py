@@ -30,6 +30,7 @@ SUMMARIES = {
     "doctor": "Check that this node is set up correctly.",
     "install": "Set up and start the systemd service.",
     "uninstall": "Remove the service and undo all its settings.",
+    "chart": "What the Helm chart's containers run.",
 }
 
 

@@ -11,11 +11,9 @@ import msgspec
 import yaml
 
 from nri_plugin.config.paths import HostPaths
-from nri_plugin.config.schema import MAX_BYTES
+from nri_plugin.config.schema import MAX_BYTES, SERVICE_ACCOUNT_DIR
 from nri_plugin.config.userfile import read_bounded
 from nri_plugin.errors import UserError
-
-SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 

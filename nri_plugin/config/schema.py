@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from nri_plugin.topology.cpuset import CpuSet
 DEFAULT_PATH = Path("/etc/nri-cpuset/config.yaml")
 MAX_BYTES = 1 << 20
 SERVICE_ACCOUNT = "serviceAccount"
+SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class HostIsolation(StrEnum):
@@ -231,7 +233,7 @@ PATH_KEYS = tuple(name for name, key in KEYS.items() if key.read is values.path)
 def load_config(path: Path | None) -> Config:
     """Read a file that must exist or, given None, the default one if there is one."""
     if path is None and is_absent(DEFAULT_PATH):
-        return Config()
+        return config_from({}, DEFAULT_PATH)
     path = path or DEFAULT_PATH
     return config_from(read_settings(path), path)
 
@@ -267,6 +269,8 @@ def config_from(content: Mapping[str, object], path: Path, host_root: Path = Pat
             if key.field:
                 # Two keys of one field add up.
                 fields[key.field] = fields[key.field] + value if key.field in fields else value
+    if os.environ.get("KUBERNETES_SERVICE_HOST") and not is_absent(SERVICE_ACCOUNT_DIR / "token"):
+        fields.setdefault("kubeconfig", SERVICE_ACCOUNT)
     policy = {
         name.removeprefix("policy."): fields.pop(name)
         for name in list(fields)

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from nri_plugin.daemon.supervisor import readiness_file
 from nri_plugin.daemon.topology_switch import TopologySwitch
 from nri_plugin.engine.engine import Engine
 from nri_plugin.host.systemd import UNIT, Systemd
@@ -36,6 +37,10 @@ class Cluster:
         self._topology = TopologySwitch(engine, self.pods, self.api)
         self._chores.append(self._topology.run)
 
+    def add_chore(self, chore: Callable[[], Awaitable[None]]) -> None:
+        """Have `run`, which must not have begun, run this too."""
+        self._chores.append(chore)
+
     async def run(self) -> None:
         """Wait for credentials, and with them the node's name. Then run every chore for good."""
         try:
@@ -47,10 +52,13 @@ class Cluster:
             await self.api.close()
 
     async def leave(self) -> None:
-        """Label the node as inactive, if systemd says that we are not coming back."""
+        """Label the node as inactive, unless the service is coming straight back.
+
+        A pod cannot know whether another will follow it.
+        """
         try:
             async with asyncio.timeout(LEAVE_WITHIN_S):
-                if await self._systemd.is_stopping_for_good(UNIT):
+                if readiness_file() or await self._systemd.is_stopping_for_good(UNIT):
                     await self._writer.label(active=False)
                     await self._topology.leave()
         except (ApiFailure, TimeoutError):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
-import fcntl
 import gc
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 
 from nri_plugin.config.schema import load_config
@@ -25,6 +24,7 @@ from nri_plugin.devices.locator import Locator
 from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.engine.engine import Engine
 from nri_plugin.errors import Trouble, UserError
+from nri_plugin.host.lock import try_lock
 from nri_plugin.host.node_rules import read_rules, require_cgroup_v2
 from nri_plugin.host.pod_roots import possible_roots
 from nri_plugin.host.probe import HostProbe
@@ -41,10 +41,13 @@ READY_WITHIN_S = 10.0
 
 _QUIET_S = 1.0
 
+Companion = Callable[[Engine, Cluster | None], Coroutine[None, None, None]]
+"""One more chore, from whoever runs the daemon."""
+
 log = logging.getLogger(__name__)
 
 
-def serve(config_path: Path | None) -> None:
+def serve(config_path: Path | None, companion: Companion | None = None) -> None:
     # Its default action would kill us, should a reload come while we start.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     config = load_config(config_path)
@@ -52,7 +55,8 @@ def serve(config_path: Path | None) -> None:
     shape = fingerprint(config.host_root)
     rules = read_rules(config)
     os.umask(0o077)
-    _lock(config.run_dir)
+    if not try_lock(config.run_dir):  # Two instances would fail every creation.
+        raise UserError(f"another nri-cpuset is already running: it has locked {config.run_dir}")
     first_since_boot = not any((config.run_dir / name).exists() for name in (FILE_NAME, IN_CHARGE))
     # A reply waits this long for the interpreter while a helper thread has it.
     sys.setswitchinterval(0.0001)
@@ -66,18 +70,7 @@ def serve(config_path: Path | None) -> None:
     if first_since_boot and (expected := loop.run_until_complete(expected_pods(config.state_dir))):
         store.save(expected, store.stored.roots)
     daemon = Daemon(config_path, Engine(config, rules, probe, store, enforcer), shape)
-    loop.run_until_complete(daemon.run())
-
-
-def _lock(run_dir: Path) -> None:
-    """Lock `run_dir` until the process ends. Two instances would fail every creation."""
-    try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        fcntl.flock(os.open(run_dir, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UserError(f"another nri-cpuset is already running: it has locked {run_dir}") from None
-    except OSError as error:
-        raise UserError(f"cannot use runDir {run_dir}: {error.strerror}; run as root") from error
+    loop.run_until_complete(daemon.run(companion))
 
 
 class Daemon:
@@ -101,7 +94,7 @@ class Daemon:
         self._pod_resources = PodResourcesServer(config, engine.snapshot)
         self._ready, self._stopping, self._reloading = (asyncio.Event() for _ in range(3))
 
-    async def run(self) -> None:
+    async def run(self, companion: Companion | None) -> None:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._reloading.set)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -119,6 +112,8 @@ class Daemon:
             every(selfcheck.INTERVAL_S, self._check_self),
             every(watch.INTERVAL_S, self._watcher.check_machine, self._watcher.check_kubelet),
         ]
+        if companion:
+            chores.append(companion(self._engine, self._cluster))
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(chore) for chore in chores]

@@ -6,6 +6,12 @@ import asyncio
 import os
 import socket
 from contextlib import suppress
+from pathlib import Path
+
+
+def readiness_file() -> Path | None:
+    """Return the file that says whether the pod is ready, if this runs in the chart's pod."""
+    return Path(name) if (name := os.environ.get("NRI_CPUSET_READINESS")) else None
 
 
 def notify(message: str) -> None:

@@ -54,6 +54,14 @@ class _Port(NamedTuple):
     nodes: NodeSet
 
 
+def _is_our_network(listing: Path) -> bool:
+    """Whether a `class/net` is that of this process's network namespace, as with `hostNetwork`."""
+    try:
+        return listing.samefile("/sys/class/net")  # Each namespace has a sysfs of its own.
+    except OSError:
+        return False
+
+
 class Interfaces:
     """Finds the NUMA nodes of what `near` names.
 
@@ -63,7 +71,7 @@ class Interfaces:
     def __init__(self, host: HostPaths) -> None:
         self._devices = Devices(host)
         self._net = self._devices.sys / "class/net"
-        self._has_netlink = host.root == Path("/")
+        self._has_netlink = _is_our_network(self._net)
         self._links: dict[str, list[str]] = {}
         self._links_fresh_until = 0.0
         self._last_names: list[str] = []

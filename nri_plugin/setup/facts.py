@@ -22,6 +22,7 @@ from nri_plugin.config.schema import (
 from nri_plugin.config.userfile import is_absent
 from nri_plugin.config.values import in_file, keyed
 from nri_plugin.control.client import ask
+from nri_plugin.daemon.supervisor import readiness_file
 from nri_plugin.errors import UserError
 from nri_plugin.host import systemd
 from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
@@ -44,7 +45,8 @@ class NodeFacts:
         """Read the paths from the config that is `named`, or else from the installed service's."""
         self.host = HostFiles(Path("/"))
         path = Path(os.path.abspath(named)) if named else self.installed_config
-        optional = installing or not named
+        # Without its config, the chart's pod would take its own container for the node.
+        optional = (installing or not named) and not readiness_file()
         self._content = {} if optional and is_absent(path) else read_settings(path)
         self.paths = paths_from(self._content, path)
         """The config's paths, read apart so that a bad value elsewhere stops no check."""

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from nri_plugin.config.schema import DEFAULT_PATH, Config
 from nri_plugin.control.client import ask
+from nri_plugin.daemon.supervisor import readiness_file
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.systemd import command_line
@@ -42,6 +43,8 @@ class SetupStep:
 
 
 def require_root(node: NodeFacts) -> None:
+    if readiness_file():
+        raise UserError("this is the chart's pod: use `helm upgrade` or `helm uninstall`")
     if node.host.is_live and os.geteuid() != 0:
         raise UserError("this changes the node, so it needs root; try it with sudo, or --dry-run")
 

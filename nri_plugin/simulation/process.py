@@ -16,8 +16,11 @@ from nri_plugin.simulation.waiting import wait_until
 
 _START_TIMEOUT_S = 30.0
 _STOP_TIMEOUT_S = 10.0
-# Under systemd these would let the child speak for the service that we run in.
-_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+# These would let the child speak for the service or the pod that we run in.
+_NOT_INHERITED = (
+    *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
+    *("KUBERNETES_SERVICE_HOST", "NODE_NAME", "NRI_CPUSET_READINESS"),
+)
 
 
 class PluginProcess:

@@ -251,3 +251,17 @@ def test_the_manuals_example_and_limits_hold():
     limits = (f"{schema.MAX_BYTES >> 20} MiB", f"{yamlfile.MAX_DEPTH} levels", LIMIT - 1)
     for limit in (*limits, f"{yamlfile.MAX_VALUES:,}"):
         assert f"| {limit} |" in MANUAL
+
+
+def test_in_a_pod_with_a_token_the_service_account_is_the_default(monkeypatch, tmp_path):
+    monkeypatch.setattr(schema, "SERVICE_ACCOUNT_DIR", tmp_path)
+    monkeypatch.setattr(schema, "DEFAULT_PATH", tmp_path / "absent.yaml")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    assert load_config(None).kubeconfig is None
+
+    (tmp_path / "token").touch()
+    assert load_config(None).kubeconfig == "serviceAccount"
+    assert config_from({"kubeconfig": "/own"}, FILE).kubeconfig == Path("/own")
+
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    assert load_config(None).kubeconfig is None

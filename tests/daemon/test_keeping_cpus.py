@@ -67,6 +67,21 @@ def boot_record_has(node, count):
     return path.exists() and path.read_text().count('"namespace"') == count
 
 
+def test_after_a_reboot_pods_that_start_before_us_are_pinned_late_on_the_cpus_they_had(make_node):
+    node = make_node()
+    gap, *pods = [node.run(make_pod(f"db-{size}", size)) for size in (3, 4, 2, 1)]
+    gap.delete()
+    before = [pod.cpus() for pod in pods]
+    node.daemon.stop()
+    node.reboot(start=False)
+    for pod in pods[1:]:
+        pod.start()
+        assert pod.cpus() == node.machine.online
+    node.daemon.start()
+    pods[0].start()
+    wait_until(lambda: [pod.cpus() for pod in pods] == before)
+
+
 @pytest.mark.parametrize("restarts", [False, True], ids=["", "and a restart of the daemon"])
 def test_after_a_reboot_each_container_gets_the_cpus_it_had_in_any_order(make_node, restarts):
     node = make_node(M32, STRICT | {"reservedSystemCPUs": "0,16"})

@@ -1,8 +1,10 @@
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.lab import product
+from tests.lab.chart import LOGS, charted
 from tests.lab.guest import STATE, has_panicked, is_running, lab
 from tests.lab.node import Node
 
@@ -25,6 +27,7 @@ ORDER = (
     "moving",
     "quiet",
     "examples",
+    "chart",
     "setup",
     "boot",
 )
@@ -33,6 +36,12 @@ _HERE = Path(__file__).parent
 
 def pytest_addoption(parser):
     parser.addoption("--lab-suite", choices=SUITES, help="run only on this Debian suite")
+    parser.addoption(
+        "--lab-form",
+        choices=("service", "chart", "chart-cgroupfs"),
+        default="service",
+        help="with the chart, run only the tests marked every_form or chart_only",
+    )
     parser.addoption(
         "--lab-reuse",
         action="store_true",
@@ -43,6 +52,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_suite: also runs on trixie")
     config.addinivalue_line("markers", "suites(*names): runs only on these of the lab's suites")
+    config.addinivalue_line("markers", "chart_only: runs only against the chart, with --lab-form")
+    config.addinivalue_line("markers", "every_form: also runs against the chart, with --lab-form")
     if config.getoption("lab_reuse", False) and not config.getoption("lab_suite"):
         raise pytest.UsageError("--lab-reuse needs --lab-suite")
 
@@ -58,6 +69,10 @@ def pytest_collection_modifyitems(config, items):
     ours = [item for item in items if item.path.parent == _HERE]
     ours.sort(key=lambda item: ORDER.index(item.path.stem.removeprefix("test_")))
     items[:] = [item for item in items if item not in ours]
+    if config.getoption("lab_form", "service") == "service":
+        ours = [item for item in ours if "chart_only" not in item.keywords]
+    else:
+        ours = [item for item in ours if {"every_form", "chart_only"} & set(item.keywords)]
     for suite in SUITES:
         if config.getoption("lab_suite", None) in (suite, None):
             items += [item for item in ours if item.callspec.params["suite"] == suite]
@@ -69,6 +84,8 @@ def pytest_runtest_makereport(item):
     if report.failed and is_running():
         journal = Node().attempt("journalctl --no-pager --unit=nri-cpuset --lines=40").stdout
         report.sections.append(("the daemon's journal", journal))
+        if logs := Node().attempt(f"tail --lines=40 {LOGS}").stdout:
+            report.sections.append(("the logs of the chart's pods", logs))
     if report.failed and has_panicked():
         console = (STATE / "console.log").read_text(errors="replace")
         report.sections.append(("the guest's kernel panicked", console[-3000:]))
@@ -78,15 +95,16 @@ def pytest_runtest_makereport(item):
 class Guests:
     """One at a time: asking for another suite discards the guest that runs."""
 
-    def __init__(self, reuse):
+    def __init__(self, reuse, form):
         self._reuse, self._started = reuse, False
+        self._form, self._undo = form, ExitStack()
         self._suite = self._node = None
 
     def node(self, suite):
         if suite != self._suite or has_panicked():
             self.close()
             self._suite, self._node = suite, None
-            self._node = self._prepare(suite)
+            self._node = self._in_form(self._prepare(suite))
         assert self._node, f"the {suite} guest could not be set up: see the first error"
         return self._node
 
@@ -106,7 +124,17 @@ class Guests:
             product.install(node)
         return node
 
+    def _in_form(self, node):
+        config = {}
+        if self._form == "chart-cgroupfs":
+            self._undo.enter_context(node.tidily()).use_cgroupfs()
+            config = {"hostIsolation": "partition"}
+        if self._form == "service":
+            return node
+        return self._undo.enter_context(charted(node, **({"config": config} if config else {})))
+
     def close(self):
+        self._undo.close()
         if self._node:
             self._node.hang_up()
         if self._started and not self._reuse:
@@ -115,7 +143,8 @@ class Guests:
 
 @pytest.fixture(scope="session")
 def guests(request):
-    guests = Guests(request.config.getoption("lab_reuse", False))
+    option = request.config.getoption
+    guests = Guests(option("lab_reuse", False), option("lab_form", "service"))
     yield guests
     guests.close()
 

@@ -84,26 +84,32 @@ class Guest:
         return _run([STATE / "kubectl", *options, *arguments], text, check)
 
     def get(self, path):
-        """An object from the API server. One lasting connection spares it a TLS handshake each."""
+        """An object from the API server."""
+        status, body = self.request("GET", path)
+        assert status == 200, body
+        return json.loads(body)
+
+    def request(self, method, path, patch=None, token=None):
+        """Return the status and the body. One lasting connection spares a TLS handshake each."""
         config = yaml.safe_load((STATE / "kubeconfig").read_text())
         self._connection = self._connection or http.client.HTTPSConnection(
             urlsplit(config["clusters"][0]["cluster"]["server"]).netloc,
             context=ssl.create_default_context(cafile=STATE / "cert.pem"),
             timeout=60,
         )
-        headers = {"Authorization": f"Bearer {config['users'][0]['user']['token']}"}
+        headers = {"Authorization": f"Bearer {token or config['users'][0]['user']['token']}"}
+        headers |= {"Content-Type": "application/merge-patch+json"} if patch else {}
         if time.monotonic() > self._last_used + _IDLE_S:
             self.hang_up()
         self._last_used = time.monotonic()
         try:
-            self._connection.request("GET", path, headers=headers)
+            self._connection.request(method, path, patch and json.dumps(patch), headers)
             response = self._connection.getresponse()
             body = response.read()
         except (OSError, http.client.HTTPException) as error:
             self.hang_up()
             raise AssertionError(f"the API server does not answer: {error}") from error
-        assert response.status == 200, body
-        return json.loads(body)
+        return response.status, body
 
     def hang_up(self):
         if self._connection:

@@ -82,6 +82,19 @@ class Node(Guest):
         )
         self._neighbours = []
 
+    def use_cgroupfs(self):
+        """Drain the node, and switch it to the cgroupfs driver for the time of the test."""
+
+        def restart_empty(old_root):
+            self.drain()
+            self.sh(f"systemctl stop kubelet; {old_root}; systemctl restart containerd kubelet")
+
+        self.undo.callback(restart_empty, "find /sys/fs/cgroup/kubepods -depth -type d -delete")
+        self.edit(CONTAINERD_CONFIG, "SystemdCgroup = true", "SystemdCgroup = false")
+        self.edit(KUBELET_CONFIG, "cgroupDriver: systemd", "cgroupDriver: cgroupfs")
+        restart_empty("systemctl stop kubepods.slice")
+        self.connected()
+
     def processes(self):
         return parse_processes(self.sh(f"{LIST} || true"))
 

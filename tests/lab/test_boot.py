@@ -45,3 +45,20 @@ def test_pods_start_on_the_same_cpus_after_a_reboot_and_isolcpus_works(node):
     assert node.sh(f"cat {poller.scope()}/cpuset.cpus.partition") == "isolated"
     assert node.sh(f"cat {db.scope()}/cpuset.cpus.partition") == "root"
     assert [pod.cpus() for pod in pods] == first
+
+
+@pytest.mark.chart_only
+def test_after_a_reboot_the_chart_pins_pods_on_the_cpus_they_had(node):
+    (gap,) = node.run(manifest("gap", 1))
+    pods = node.run(manifest("db", 4), manifest("cache", 2), manifest("small", 1))
+    node.delete(gap)
+    before = [pod.cpus() for pod in pods]
+
+    lab("reboot")
+    node.sh("systemctl start lab-scheduler lab-controllers")
+    for pod in (*pods, *node.neighbours()):
+        pod.running(restarts=1)
+    node.connected()
+    eventually(lambda: [pod.cpus() for pod in pods] == before)
+    eventually(lambda: node.pool() == ALL.difference(*before))
+    print("pinned late:", [pod for pod in pods if pod.first_cpus() != pod.cpus()])

@@ -80,6 +80,7 @@ def test_pods_start_exclusive_while_systemd_keeps_reloading(node):
     assert node.metric("connections_total") == connections, "a reply came too late"
 
 
+@pytest.mark.every_form
 def test_a_held_cpu_that_goes_offline_is_replaced(node):
     (pod,) = node.run(manifest("db", 4))
     first = pod.first_cpus()

@@ -19,6 +19,7 @@ def strict(node):
 
 @pytest.mark.every_suite
 @pytest.mark.usefixtures("strict")
+@pytest.mark.every_form
 def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node):
     node.sh(f"systemd-run --unit=lab-busy --property=CPUQuota=10% sh -c '{SPIN}'")
     node.undo.callback(node.sh, "systemctl stop lab-busy")
@@ -54,7 +55,7 @@ def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node):
     node.delete(pod, unseen)
     assert busy(node.processes()) == ALL
     eventually(lambda: node.pool() == ALL - RESERVED)
-    eventually(lambda: not node.sh("cat /sys/fs/cgroup/kubepods.slice/cpuset.cpus.exclusive"))
+    eventually(lambda: not node.sh("cat /sys/fs/cgroup/kubepods*/cpuset.cpus.exclusive"))
 
 
 @pytest.mark.usefixtures("strict")

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.lab
 
 
 @pytest.mark.every_suite
+@pytest.mark.every_form
 def test_cpus_are_exclusive_from_the_first_command_until_deletion(node):
     assert node.pool() == ALL
     (pod,) = node.run(manifest("db", 4, hostPID=True, initContainers=[sidecar("proxy", "200m")]))
@@ -22,7 +23,7 @@ def test_cpus_are_exclusive_from_the_first_command_until_deletion(node):
     assert pod.throttled_when_busy() == 0
 
     def update_qos_cgroups():
-        weight = "cat /sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice/cpu.weight"
+        weight = "cat /sys/fs/cgroup/kubepods*/*burstable*/cpu.weight"
         before = node.sh(weight)
         (web,) = node.run(manifest("web", app=container("app", requests={"cpu": "2"})))
         assert node.sh(weight) != before
@@ -50,6 +51,7 @@ def test_cpus_are_exclusive_from_the_first_command_until_deletion(node):
     eventually(lambda: node.pool() == ALL)
 
 
+@pytest.mark.every_form
 def test_with_pod_level_resources_only_own_cpus_are_exclusive_and_the_quota_stays(node):
     total = {"cpu": "4", "memory": "256Mi"}
     resources = {"requests": total, "limits": total}
@@ -103,6 +105,7 @@ def test_a_device_from_a_hook_outlasts_other_pods(node):
 
 
 @pytest.mark.every_suite
+@pytest.mark.every_form
 def test_a_refusal_shows_in_kubectl_describe(node):
     node.configure(reservedSystemCPUs="0-3")
     (pod,) = node.create(manifest("large", 13))

@@ -18,6 +18,7 @@ done"""
 
 
 @pytest.mark.every_suite
+@pytest.mark.every_form
 def test_growing_and_shrinking_back_gives_the_first_cpus(node):
     (pod,) = node.run(manifest("db", 2))
     first, identity = pod.first_cpus(), pod.id()
@@ -37,6 +38,7 @@ def test_growing_and_shrinking_back_gives_the_first_cpus(node):
     assert (pod.id(), pod.status()["restartCount"]) == (identity, 0)
 
 
+@pytest.mark.every_form
 def test_a_shrink_spares_pinned_threads_and_the_must_keep_set(node):
     # Another user's threads, which the daemon has to read without any capability.
     (pod,) = node.run(manifest("db", 2, securityContext={"runAsUser": 1000}))
@@ -51,6 +53,7 @@ def test_a_shrink_spares_pinned_threads_and_the_must_keep_set(node):
     assert pod.resize(1) == {max(added)}
 
 
+@pytest.mark.every_form
 def test_a_shrink_comes_after_its_notice(node):
     app = container("app", 4, then=WATCH_NOTICES)
     (pod,) = node.run(
@@ -75,6 +78,7 @@ def test_a_shrink_comes_after_its_notice(node):
     assert "Read-only" in pod.exec("touch /run/nri-cpuset/current", check=False).stderr
 
 
+@pytest.mark.every_form
 def test_a_refused_resize_changes_nothing_even_if_the_container_crashes(node):
     (pod,) = node.run(manifest("db", 2, annotations={"topology-policy": "single-numa-node"}))
     first = pod.first_cpus()
@@ -97,6 +101,7 @@ def test_a_refused_resize_changes_nothing_even_if_the_container_crashes(node):
     assert "default/db/app" in node.sh("nri-cpuset events --kind degraded")
 
 
+@pytest.mark.every_form
 def test_a_container_moves_between_shared_and_exclusive(node):
     (pod,) = node.run(manifest("db", "1500m"))
     assert pod.first_cpus() == ALL
@@ -115,6 +120,7 @@ def test_a_container_moves_between_shared_and_exclusive(node):
     assert pod.status()["restartCount"] == 0
 
 
+@pytest.mark.every_form
 def test_init_cpus_are_freed_and_a_sidecar_and_a_restarted_app_keep_theirs(node):
     helpers = [sidecar("proxy", 1), container("prepare", 6, then="exit 0")]
     (pod,) = node.run(manifest("db", 2, initContainers=helpers, hostPID=True))

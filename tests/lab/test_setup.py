@@ -160,16 +160,7 @@ def test_a_node_moves_over_from_the_static_policy_without_moving_a_pod(node):
 
 
 def test_the_cgroupfs_driver(node):
-    def restart_empty(old_root):
-        node.drain()
-        node.sh(f"systemctl stop kubelet; {old_root}; systemctl restart containerd kubelet")
-
-    remove_cgroupfs_root = "find /sys/fs/cgroup/kubepods -depth -type d -delete"
-    node.undo.callback(restart_empty, remove_cgroupfs_root)
-    node.edit(CONTAINERD_CONFIG, "SystemdCgroup = true", "SystemdCgroup = false")
-    node.edit(KUBELET_CONFIG, "cgroupDriver: systemd", "cgroupDriver: cgroupfs")
-    restart_empty("systemctl stop kubepods.slice")
-    node.connected()
+    node.use_cgroupfs()
     assert node.pool() == ALL
 
     (pod,) = node.run(manifest("db", 2, hostPID=True, initContainers=[sidecar("proxy", "200m")]))

@@ -14,6 +14,8 @@ from nri_plugin.host.kernelfile import names_in, read_text
 Version = tuple[int, ...]
 
 _CONTAINERS = re.compile(r"kubepods|/pod[0-9a-f-]{32}|/k8s\.io/|/docker[-/]|/libpod-")
+_OUT_OF_OUR_POD = re.compile(r"^(/\.\.)+")
+"""In a pod, a host process's cgroup is given as the way there from ours, through the root."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ def find_process(host: HostFiles, command: str) -> Process | None:
         if os.path.basename(program) == command and not re.search(
             r"(?m)^Uid:\s*[1-9]", read_text(f"{proc}/{pid}/status") or ""
         ):
-            return Process(pid, arguments, cgroup)
+            return Process(pid, arguments, _OUT_OF_OUR_POD.sub("", cgroup))
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from nri_plugin.errors import UserError
 from nri_plugin.setup.checks import api, isolation, kubelet, node, pods, runtime
@@ -35,12 +35,12 @@ ESSENTIAL = ("config", "cgroup", "runtime", "nri")
 """The checks without which the daemon cannot work at all. One that cannot be run fails."""
 
 
-def examine(facts: NodeFacts) -> dict[str, Finding]:
-    """Run every check. One that raises an error never hides what the others find."""
+def examine(facts: NodeFacts, names: Iterable[str] = CHECKS) -> dict[str, Finding]:
+    """Run the checks. One that raises an error never hides what the others find."""
     findings: dict[str, Finding] = {}
-    for name, check in CHECKS.items():
+    for name in names:
         try:
-            findings[name] = check(facts)
+            findings[name] = CHECKS[name](facts)
         except PermissionError:
             findings[name] = fail("not checked: permission denied", "Run this as root.")
         except (UserError, OSError, ValueError) as error:

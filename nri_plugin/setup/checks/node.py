@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from nri_plugin.config.schema import HostIsolation
 from nri_plugin.control.client import NotAllowed
+from nri_plugin.daemon.supervisor import readiness_file
 from nri_plugin.enforcement.partitions import partitions_supported, wanted_isolation
 from nri_plugin.errors import UserError
+from nri_plugin.host.kernelfile import read_text
 from nri_plugin.host.node_rules import CGROUP_V1, CGROUP_V2_FIX, cgroup_controllers
 from nri_plugin.setup.checks.finding import Finding, fail, ok, warn
 from nri_plugin.setup.checks.kubelet import driver_in_use
@@ -76,6 +78,8 @@ def partitions(node: NodeFacts) -> Finding:
 
 
 def daemon(node: NodeFacts) -> Finding:
+    if (file := readiness_file()) and (line := read_text(str(file))) != "ready":
+        return fail(f"this pod is not ready: {line}")
     journal = "See why:\n    journalctl -u nri-cpuset -n 20"
     if error := node.status.get("error"):
         if isinstance(error, NotAllowed):

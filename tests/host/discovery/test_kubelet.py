@@ -2,6 +2,7 @@ import pytest
 
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.kubelet import find_kubelet, find_service
+from nri_plugin.host.discovery.programs import find_process
 from tests.trees import write_tree
 
 DEFAULT = "/var/lib/kubelet/config.yaml"
@@ -152,3 +153,9 @@ def test_of_rke2s_units_the_enabled_one_counts(tmp_path):
 
 def test_a_node_without_kubelet(tmp_path):
     assert found(tmp_path, {}) is None
+
+
+def test_seen_from_a_pod_its_cgroup_is_still_the_hosts(tmp_path):
+    files = running() | {"proc/50/cgroup": "0::/../../../../system.slice/kubelet.service\n"}
+    process = find_process(HostFiles(write_tree(tmp_path, files)), "kubelet")
+    assert process.cgroup == "/system.slice/kubelet.service"

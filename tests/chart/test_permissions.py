@@ -1,0 +1,100 @@
+"""The chart on a real API server, which has no kubelet or controller to run its pods."""
+
+import httpx2
+import pytest
+
+from nri_plugin.simulation.pod import make_pod
+from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm
+from tests.daemon.support import wait_until
+from tests.kube.cluster import pod_path
+
+pytestmark = needs_helm
+
+EVENTS = "/api/v1/namespaces/default/events"
+
+
+@pytest.fixture(scope="module")
+def release(cluster_session):
+    kubeconfig = cluster_session.admin_kubeconfig
+    helm("install", NAME, CHART, kubeconfig=kubeconfig)
+    yield
+    helm("uninstall", NAME, "--no-hooks", kubeconfig=kubeconfig)
+
+
+def token_of(cluster, *, in_a_pod=True):
+    """Return the token that kubelet would give the daemon's pod on the present node."""
+    core, spec = f"/api/v1/namespaces/{NAMESPACE}", {}
+    if in_a_pod:
+        daemon_set = cluster.call("GET", f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/{NAME}")
+        pod = daemon_set["spec"]["template"]
+        pod["metadata"]["name"] = pod["spec"]["nodeName"] = cluster.node_name
+        cluster.call("POST", f"{core}/pods", pod)
+        spec = {"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": cluster.node_name}}
+    answer = cluster.call("POST", f"{core}/serviceaccounts/{NAME}/token", {"spec": spec})
+    return answer["status"]["token"]
+
+
+def attempt(cluster, token, method, path, body) -> httpx2.Response:
+    kind = "merge-patch+json" if method == "PATCH" else "json"
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": f"application/{kind}"}
+    return cluster.http.request(method, path, json=body, headers=headers)
+
+
+def event(node_name):
+    about = {"kind": "Node", "name": node_name}
+    return {"metadata": {"name": node_name}, "involvedObject": about, "source": {"host": node_name}}
+
+
+@pytest.mark.usefixtures("release")
+def test_the_token_writes_only_our_own_fields_of_its_own_node(cluster):
+    other, theirs, ours = cluster.node_name, make_pod("theirs", 1), make_pod("ours", 1)
+    cluster.create_pod(theirs)
+    cluster.call("POST", EVENTS, event(other))
+    cluster.add_node()
+    cluster.create_pod(ours)
+    token, node = token_of(cluster), f"/api/v1/nodes/{cluster.node_name}"
+    status, active = {"status": {"message": "x"}}, {"labels": {"nri-cpuset/active": "true"}}
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "gone", "uid": "1"}
+
+    def refusal(*request, token=token):
+        response = attempt(cluster, token, *request)
+        assert response.is_success or response.status_code == 403, response.text
+        return "" if response.is_success else response.json()["message"]
+
+    # The server takes a moment to load a policy.
+    wait_until(lambda: "own pod" in refusal("PATCH", f"{pod_path(theirs)}/status", status))
+    for reason, *request in [
+        ("own pod", "PATCH", f"/api/v1/nodes/{other}", {"metadata": active}),
+        ("own pod", "POST", EVENTS, event("a-third")),
+        ("own pod", "PATCH", f"{EVENTS}/{other}", {"source": {"host": cluster.node_name}}),
+        ("own labels", "PATCH", node, {"metadata": {"labels": {"nri-cpuset/config": "x"}}}),
+        ("own labels", "PATCH", node, {"metadata": {"annotations": {"a": "b"}}}),
+        ("own labels", "PATCH", f"{pod_path(ours)}/status", {"metadata": active}),
+        ("a spec", "PATCH", node, {"spec": {"unschedulable": True}}),
+        ("owners", "PATCH", node, {"metadata": {"ownerReferences": [owner]}}),
+        ("cannot patch", "PATCH", pod_path(ours), {}),
+        ("cannot delete", "DELETE", pod_path(ours), {}),
+    ]:
+        assert reason in refusal(*request), request
+    assert refusal("PATCH", f"{pod_path(ours)}/status", status) == ""
+    assert refusal("PATCH", node, {"metadata": active}) == ""
+    assert refusal("POST", EVENTS, event(cluster.node_name)) == ""
+    unbound = token_of(cluster, in_a_pod=False)
+    assert "own pod" in refusal("PATCH", f"{pod_path(ours)}/status", status, token=unbound)
+
+
+@pytest.mark.usefixtures("release")
+def test_the_token_is_enough_for_all_that_the_daemon_does(cluster, make_pod_of_chart):
+    kubeconfig = str(cluster.kubeconfig({"token": token_of(cluster)}))
+    chart = make_pod_of_chart(config={"kubeconfig": kubeconfig, "nodeName": cluster.node_name})
+    chart.set_config("pool")
+    chart.node.daemon.start()
+    db = make_pod("db", 2)
+    cluster.add_pod(chart.node, db).start()
+
+    wait_until(lambda: "status.nri-cpuset/cpus" in str(cluster.get_pod(db)))
+    wait_until(lambda: "CPUsPinned" in str(cluster.call("GET", EVENTS)))
+    chart.stop()
+    labels = cluster.call("GET", f"/api/v1/nodes/{cluster.node_name}")["metadata"]["labels"]
+    assert labels == {"nri-cpuset/active": "false"}
+    assert "Kubernetes API" not in chart.node.daemon.log
