@@ -3,8 +3,9 @@
 import httpx2
 import pytest
 
-from nri_plugin.simulation.pod import make_pod
-from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm
+from nri_plugin.kube.topology_object import TOPOLOGIES
+from nri_plugin.simulation.pod import Pod, make_pod
+from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm, render
 from tests.daemon.support import wait_until
 from tests.kube.cluster import pod_path
 
@@ -98,3 +99,45 @@ def test_the_token_is_enough_for_all_that_the_daemon_does(cluster, make_pod_of_c
     labels = cluster.call("GET", f"/api/v1/nodes/{cluster.node_name}")["metadata"]["labels"]
     assert labels == {"nri-cpuset/active": "false"}
     assert "Kubernetes API" not in chart.node.daemon.log
+
+
+@pytest.mark.usefixtures("release")
+def test_with_the_keys_the_token_publishes_and_evicts_on_its_own_node_only(cluster, make_node):
+    def upgrade(config):
+        kubeconfig = cluster.admin_kubeconfig
+        helm("upgrade", NAME, CHART, values={"config": config}, kubeconfig=kubeconfig)
+
+    def owned(body):
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "job", "uid": "1"}
+        body["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+
+    cluster.create_pod(theirs := make_pod("theirs", 1))
+    cluster.add_node()
+    config = {"publishTopology": True, "evictRefusedAfter": "1s"}
+    upgrade(config)
+    token, ours = token_of(cluster), f"{TOPOLOGIES}/{cluster.node_name}"
+    login = {"kubeconfig": str(cluster.kubeconfig({"token": token})), "nodeName": cluster.node_name}
+    node = make_node(config=login | config)
+    wait_until(lambda: cluster.http.get(ours).is_success)
+    big = make_pod("big", 99)
+    Pod(node.runtime, big, uid=cluster.create_pod(big, owned)).start()
+    wait_until(lambda: "deletionTimestamp" in cluster.get_pod(big)["metadata"])
+
+    another = cluster.call("GET", ours) | {"metadata": {"name": "another"}}
+    for request in (("POST", TOPOLOGIES, another), ("DELETE", pod_path(theirs), {})):
+        assert "own pod" in attempt(cluster, token, *request).text
+
+    upgrade({"publishTopology": False})
+    node.configure(login | {"reservedSystemCPUs": "0"})
+    node.daemon.restart()
+    wait_until(lambda: cluster.http.get(ours).status_code == 404)
+    assert cluster.http.get(TOPOLOGIES).is_success
+
+
+def test_the_definition_comes_only_where_it_is_wanted():
+    def kinds(**values):
+        return {kind for kind, _ in render(**values)}
+
+    on = {"pool": {"publishTopology": True}}
+    assert kinds(configs=on) - kinds() == {"CustomResourceDefinition"}
+    assert kinds(configs=on, installTopologyCRD=False) == kinds()

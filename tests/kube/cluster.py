@@ -164,12 +164,12 @@ class Cluster:
 
     def allow_topology(self):
         """Install NodeResourceTopology, and let nodes write theirs, as for a package install."""
-        if self.http.get(TOPOLOGIES).is_success:
-            return
         for name in ("helm/nri-cpuset/files/topology-crd.yaml", "topology-rights.yaml"):
             for body in yaml.safe_load_all((DEPLOY / name).read_text()):
                 plural = f"{body['kind'].lower()}s".replace("policys", "policies")
-                self.call("POST", f"/apis/{body['apiVersion']}/{plural}", body)
+                path = f"/apis/{body['apiVersion']}/{plural}"
+                if not self.http.get(f"{path}/{body['metadata']['name']}").is_success:
+                    self.call("POST", path, body)
         wait_until(lambda: self.http.get(TOPOLOGIES).is_success, 60)
 
     def settings(self):

@@ -19,6 +19,9 @@ configs: {}
 #    topologyManagerPolicy: single-numa-node
 #    allowAnnotations: {quiet: [ran]}
 
+# With publishTopology, install NodeResourceTopology's definition, unless the cluster has one.
+installTopologyCRD: true
+
 # Paths on the nodes.
 nriSocket: /var/run/nri/nri.sock
 kubeletRoot: /var/lib/kubelet

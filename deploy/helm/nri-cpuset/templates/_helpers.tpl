@@ -72,7 +72,7 @@ namespace may use, and `partitions`.
 {{- $features := dict }}
 {{- range include "nri-cpuset.configs" . | fromJson }}
   {{- range $key, $value := . }}
-    {{- if and $value (has $key (list "publishTopology" "evictRefusedAfter")) }}
+    {{- if and $value (ne (toString $value) "off") (has $key (list "publishTopology" "evictRefusedAfter")) }}
       {{- $_ := set $features $key true }}
     {{- end }}
   {{- end }}

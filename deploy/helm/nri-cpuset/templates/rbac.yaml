@@ -19,6 +19,13 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  # With the first two, a daemon withdraws its object after publishTopology is turned off.
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [get, delete{{ if $features.publishTopology }}, list, watch, create, patch{{ end }}]
+  {{- if $features.evictRefusedAfter }}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
