@@ -48,6 +48,16 @@ def import_image(node):
     node.sh(f"ctr -n k8s.io images import /share/image/{os.path.basename(archive)}")
 
 
+def import_kube_scheduler(node):
+    """Make the image that the chart names from the guest's own kube-scheduler, which is static."""
+    image = f"registry.k8s.io/kube-scheduler:{node.get('/version')['gitVersion']}"
+    node.sh(
+        "root=$(mktemp -d -p /usr/local); chmod 755 $root; mkdir $root/bin; "
+        "ln /usr/local/bin/kube-scheduler $root/bin/; "
+        f"lab-import {image} $root kube-scheduler; rm -r $root"
+    )
+
+
 @contextmanager
 def charted(service, **values):
     """Take the service off its node, and yield that with the chart, installed as the README says.

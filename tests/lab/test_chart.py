@@ -9,7 +9,8 @@ from datetime import datetime
 import pytest
 
 from tests.chart.helm import NAME, NAMESPACE
-from tests.lab.chart import charted
+from tests.examples import PODS_YAML
+from tests.lab.chart import charted, import_kube_scheduler
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, NUMA
 from tests.lab.pods import container, manifest
@@ -37,7 +38,7 @@ def label(node):
 
 
 def deploy(node, pod):
-    """Make a Deployment of a pod's manifest, and return the pod that the scheduler has placed."""
+    """Make a Deployment of a pod's manifest, and return its first pod."""
     name = pod["metadata"].pop("name")
     pod["metadata"]["labels"] = labels = {"app": name}
     del pod["spec"]["nodeName"]
@@ -48,13 +49,13 @@ def deploy(node, pod):
     node.undo.callback(node.kubectl, "delete", "deployment", name, "--cascade=foreground")
     path = f"/api/v1/namespaces/default/pods?labelSelector=app={name}"
     (found,) = eventually(lambda: node.get(path)["items"] or False)
-    return node.pod(found["metadata"]["name"]).running()
+    return node.pod(found["metadata"]["name"])
 
 
 def test_a_deployments_pod_is_pinned_and_the_commands_work_through_exec(node):
     annotations = {"near": "eth1", "scale-down-delay": "1s"}
     user = {"runAsUser": 1000}
-    pod = deploy(node, manifest("db", 4, annotations=annotations, securityContext=user))
+    pod = deploy(node, manifest("db", 4, annotations=annotations, securityContext=user)).running()
     cpus = pod.first_cpus()
     assert len(cpus) == 4
     assert cpus <= NUMA[1]
@@ -156,6 +157,55 @@ def test_an_upgrade_of_a_full_node_moves_and_preempts_nothing(node):
     assert [(pod.id(), pod.cpus()) for pod in everyone] == before
     assert [node.intruders(pod) for pod in pods] == [[], []]
     assert "Preempt" not in node.kubectl("get", "events", "--all-namespaces").stdout
+
+
+def test_our_scheduler_lets_a_pod_wait_for_room_and_a_stranded_one_is_evicted_once(node):
+    """The NUMA nodes have 7 and 8 CPUs to give, and every pod here fits the node's total."""
+
+    def strict(name, cpus, **spec):
+        return manifest(name, cpus, annotations={"topology-policy": "single-numa-node"}, **spec)
+
+    def ours(name, cpus):
+        return strict(name, cpus, nodeName="", schedulerName="nri-cpuset")
+
+    def stored(pod):
+        return node.get(f"/api/v1/namespaces/default/pods/{pod.name}")
+
+    def publishes():
+        node.hurry_kubelet()
+        return node.metric("topology_published") == 1
+
+    def evicted():
+        events = node.get("/api/v1/namespaces/default/events?fieldSelector=reason=EvictedForCPUs")
+        return [each["involvedObject"]["name"] for each in events["items"]]
+
+    import_kube_scheduler(node)
+    node.undo.callback(node.upgrade)
+    node.upgrade(scheduler={"enabled": True, "replicas": 1}, config={"evictRefusedAfter": "10s"})
+    eventually(publishes)
+
+    first, second = node.run(ours("first", 5), ours("second", 5))
+    for pod in (first, second):
+        choice = json.loads(stored(pod)["metadata"]["annotations"]["scheduler.nri-cpuset/choice"])
+        assert pod.first_cpus() == cpulist(choice["containers"]["app"]["cpus"])
+    (waiting,) = node.create(ours("waiting", 4))
+    eventually(lambda: "TopologyAffinityError" in str(stored(waiting)["status"]))
+    assert "nodeName" not in stored(waiting)["spec"]
+    node.delete(second)
+    assert any(waiting.running().first_cpus() <= numa for numa in NUMA)
+
+    stranded = deploy(node, strict("stock", 5))
+    eventually(lambda: "nodeName" in stored(stranded)["spec"])
+    # The cordon keeps its successor waiting, as if for another node.
+    node.undo.callback(node.kubectl, "uncordon", "lab")
+    node.kubectl("cordon", "lab")
+    eventually(lambda: evicted() == [stranded.name])
+    node.delete(first, stranded)
+    node.kubectl("uncordon", "lab")
+    path = "/api/v1/namespaces/default/pods?labelSelector=app=stock"
+    (successor,) = eventually(lambda: node.get(path)["items"] or False)
+    assert len(node.pod(successor["metadata"]["name"]).running().first_cpus()) == 5
+    assert (evicted(), node.metric("evicted_pods_total")) == ([stranded.name], 1)
 
 
 def test_removal_refuses_while_a_pod_is_pinned_and_then_leaves_nothing(node):

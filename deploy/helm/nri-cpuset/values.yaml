@@ -72,3 +72,12 @@ removal:
   # Uninstall although exclusive containers are running.
   force: false
   timeoutSeconds: 240
+
+scheduler:
+  enabled: false
+  replicas: 1
+  image: {repository: registry.k8s.io/kube-scheduler, tag: ""}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+  resources: {requests: {cpu: 100m, memory: 128Mi}}

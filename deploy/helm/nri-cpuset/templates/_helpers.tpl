@@ -43,6 +43,9 @@ capabilities: {drop: [ALL]}
 {{- define "nri-cpuset.fixedKeys" -}}
 {{- $host := .Values.metrics.host | default (.Values.podMonitor.enabled | ternary "0.0.0.0" "127.0.0.1") -}}
 hostRoot: /host
+{{- if .Values.scheduler.enabled }}
+publishTopology: true
+{{- end }}
 nriSocket: {{ print "/host" .Values.nriSocket | quote }}
 kubeletRoot: {{ .Values.kubeletRoot | quote }}
 metricsAddress: {{ printf (contains ":" $host | ternary "[%s]:%d" "%s:%d") $host (int .Values.metrics.port) | quote }}
