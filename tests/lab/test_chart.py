@@ -9,7 +9,6 @@ from datetime import datetime
 import pytest
 
 from tests.chart.helm import NAME, NAMESPACE
-from tests.examples import PODS_YAML
 from tests.lab.chart import charted, import_kube_scheduler
 from tests.lab.guest import eventually
 from tests.lab.node import ALL, NUMA
