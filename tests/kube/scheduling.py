@@ -87,14 +87,18 @@ class StandInCluster:
         self.extender.start()
         until(is_ready, 180)
 
-    def start_scheduler(self, name=SCHEDULER_NAME, *, wait=True):
-        """Start kube-scheduler with the config that we print, or for STOCK without our extender."""
-        printing = ["--kubeconfig", self.cluster.admin_kubeconfig, "--print-config"]
+    def start_scheduler(self, name=SCHEDULER_NAME, *, wait=True, login=None):
+        """Start kube-scheduler with the config that we print, or for STOCK without our extender.
+
+        Without a `login` of its own, it is the administrator.
+        """
+        printing = ["--kubeconfig", login or self.cluster.admin_kubeconfig, "--print-config"]
         config = yaml.safe_load(subprocess.check_output([*self._arguments, *printing]))
         # At its default of 50 requests a second, a benchmark would measure only that limit.
         config["clientConnection"] |= {"qps": 5000, "burst": 5000}
         # A lease of its own is not waited for, and a long one outlasts a busy machine's pauses.
-        config["leaderElection"]["resourceName"] += f"-{time.monotonic_ns()}"
+        if not login:
+            config["leaderElection"]["resourceName"] += f"-{time.monotonic_ns()}"
         config["leaderElection"] |= {"leaseDuration": "120s", "renewDeadline": "100s"}
         if name == STOCK:
             config |= {"extenders": [], "profiles": [{"schedulerName": STOCK}]}

@@ -73,11 +73,23 @@ removal:
   force: false
   timeoutSeconds: 240
 
+# A second scheduler, for pods with `schedulerName: nri-cpuset`. See docs/scheduler.md.
 scheduler:
+  # This also sets publishTopology in every config.
   enabled: false
+  # One is active, and the others stand by.
   replicas: 1
-  image: {repository: registry.k8s.io/kube-scheduler, tag: ""}
+  # The stock kube-scheduler.
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    # The cluster's version, unless you set it.
+    tag: ""
   priorityClassName: system-cluster-critical
-  nodeSelector: {}
+  nodeSelector:
+    kubernetes.io/os: linux
   tolerations: []
-  resources: {requests: {cpu: 100m, memory: 128Mi}}
+  # For each of its two containers, kube-scheduler and the extender.
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
