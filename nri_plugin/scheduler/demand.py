@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from nri_plugin.allocation.annotations import is_ours, ours
+from nri_plugin.allocation.annotations import OF_HOST, is_ours, ours
 from nri_plugin.allocation.choice import Choice
 from nri_plugin.allocation.forecast import counting, empty_node, forecast
 from nri_plugin.allocation.published import PublishedNode
@@ -18,14 +18,10 @@ from nri_plugin.manifests.cri import pod_sandbox
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.manifests.shape import shape_of
 from nri_plugin.nri.messages import size_of
-from nri_plugin.placement.alignment import alignment
 from nri_plugin.placement.request import Reason
+from nri_plugin.scheduler.looseness import TIGHT, Looseness, looseness_of
 from nri_plugin.topology.cpuset import EMPTY
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
-
-Looseness = tuple[int, int, int]
-"""The NUMA nodes, L3s and cores that a pod's containers span beyond what their sizes need."""
-TIGHT: Looseness = (0, 0, 0)
 
 _ROOMY_CPUS = 512
 _REASONS_IN_FULL = 2
@@ -60,7 +56,7 @@ class Demand:
 
     @cached_property
     def _alone(self) -> Fit | Misfit:
-        """Its fit on a large, plain and empty node, which shows what it wants of any."""
+        """Its fit on a large, empty node that allows every annotation. That shows what it wants."""
         return self.fit(_roomy_node())
 
     @cached_property
@@ -84,16 +80,7 @@ class Demand:
         if refusal := found.refusal:
             lasting = refusal.reason in (Reason.ANNOTATION, Reason.NOT_EXCLUSIVE)
             return Misfit(refusal.reason, str(refusal).removeprefix(f"{refusal.reason}: "), lasting)
-        spans = [
-            alignment(room.rules.machine, each.grant.cpus)
-            for each in found.plan.containers
-            if each.grant.cpus and each.shape.role is not Role.INIT
-        ]
-        nodes, l3s, cores = (
-            sum(each[level].spans - each[level].needs for each in spans)
-            for level in ("numa_node", "l3", "core")
-        )
-        return Fit(found.choice, (nodes, l3s, cores))
+        return Fit(found.choice, looseness_of(found.plan, room.rules))
 
     def counted(self, room: PublishedNode, uid: str, choice: Choice | None) -> PublishedNode:
         """Return the room once a pod of this demand, which is bound there, has started."""
@@ -125,4 +112,4 @@ def worded(misfits: Mapping[str, Misfit]) -> dict[str, str]:
 def _roomy_node() -> PublishedNode:
     cpus = (Cpu(number, number, 0, 0, 0) for number in range(_ROOMY_CPUS))
     machine = Machine("", cpus, [NumaNode(0, distances={0: 10})])
-    return empty_node(Rules(machine, EMPTY))
+    return empty_node(Rules(machine, EMPTY, allowed_annotations=dict.fromkeys(OF_HOST, ("*",))))

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeVar
 from nri_plugin.allocation.choice import Choice, Share, read_choice
 from nri_plugin.allocation.published import PublishedNode, Unreadable
 from nri_plugin.placement.alignment import best_blocks
-from nri_plugin.scheduler.demand import TIGHT, Demand, Fit, Looseness, Misfit
+from nri_plugin.scheduler.demand import Demand, Fit, Misfit
+from nri_plugin.scheduler.looseness import TIGHT, Looseness
 from nri_plugin.topology.cpuset import EMPTY, LIMIT
 
 SILENT = Misfit(
@@ -49,7 +50,7 @@ class Prospect(NamedTuple):
     free: int
 
 
-_HOPELESS = Prospect((LIMIT, 0, 0), 0, 0)
+_HOPELESS = Prospect(Looseness(unmet_wishes=LIMIT), 0, 0)
 
 
 class Node:
@@ -168,6 +169,7 @@ class Node:
         coming = [
             (uid, each.demand, read_choice(each.choice, uid, each.demand.shape))
             for uid, each in self.arrivals.items()
+            if each.demand.exclusive or room.rules.policy.static_memory
             if not (each.deleting or room.counts(uid))
         ]
         # The node keeps pods without a choice off the others' CPUs.
@@ -203,7 +205,9 @@ def _prospect(room: PublishedNode | Misfit, count: int) -> Prospect:
     (nodes, in_node), (l3s, in_l3) = (
         best_blocks(machine, free, count, boundary) for boundary in ("numa_node", "l3")
     )
-    looseness = max(nodes.spans - nodes.needs, 0), max(l3s.spans - l3s.needs, 0), 0
+    looseness = Looseness(
+        numa_nodes=max(nodes.spans - nodes.needs, 0), l3s=max(l3s.spans - l3s.needs, 0)
+    )
     return Prospect(looseness if count else TIGHT, min(in_node, in_l3), len(free))
 
 

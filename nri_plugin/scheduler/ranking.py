@@ -1,7 +1,7 @@
 """Chooses among nodes: the tightest fit, then the smallest gap, then the fullest node.
 
-Filling the smallest gap keeps large ones for large pods. Planning a pod takes a thousand times as
-long as looking a node up, so nodes are planned on only while their prospects beat the best fit.
+Filling the smallest gap keeps large ones for large pods. Planning a pod takes far longer
+than looking a node up, so nodes are planned on only while their prospects beat the best fit.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from operator import methodcaller
 
-from nri_plugin.scheduler.demand import Demand, Fit, Looseness, Misfit
+from nri_plugin.scheduler.demand import Demand, Fit, Misfit
+from nri_plugin.scheduler.looseness import Looseness
 from nri_plugin.scheduler.node import Node
 
 

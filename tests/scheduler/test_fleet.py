@@ -6,6 +6,7 @@ import pytest
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.scheduler import fleet as module
+from nri_plugin.scheduler.demand import Demand
 from nri_plugin.scheduler.fleet import NOMINATION_S, PUBLISHING_S, RESERVATION_S, Declined
 from tests.scheduler.support import Paper, pod, room
 
@@ -77,6 +78,24 @@ def test_another_schedulers_pod_is_counted_before_it_starts():
     fleet = Paper(n=room())
     fleet.set_pod("theirs", pod("theirs", 8, spec={"nodeName": "n"}))
     assert fleet.reasons(pod("ours", 8))
+
+
+def test_pods_that_take_nothing_are_not_planned_at_each_change_of_their_node(monkeypatch):
+    fleet, here, counted = Paper(n=room()), {"nodeName": "n"}, []
+    opted_out = {"nri-cpuset/exclusive": "false"}
+    monkeypatch.setattr(Demand, "counted", lambda _, room, uid, __: counted.append(uid) or room)
+    fleet.set_pod("fraction", pod("fraction", 0.5, spec=here))
+    fleet.set_pod("opted-out", pod("opted-out", 2, spec=here, annotations=opted_out))
+    fleet.set_pod("whole", pod("whole", 2, spec=here))
+    assert fleet.nodes["n"].room
+    assert counted == ["whole"]
+
+
+def test_a_shared_pod_on_its_way_takes_static_memory():
+    fleet = Paper(n=room(static_memory=True))
+    for name in "ab":
+        fleet.set_pod(name, pod(name, 0.5, memory=GI, spec={"nodeName": "n"}))
+    assert fleet.reasons(pod("c", 1))
 
 
 def test_asking_again_does_not_reserve_twice():
