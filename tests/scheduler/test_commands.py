@@ -84,13 +84,18 @@ def test_nodes_and_plan_show_what_the_scheduler_then_does(cluster):
     assert "the node is cordoned" in plan(deployment("db", 1, 2), options=())
 
 
-def test_credentials_are_found_as_kubectl_finds_them(cluster, tmp_path):
+@pytest.mark.parametrize("version", ["v1", "v1beta1"])
+def test_credentials_are_found_as_kubectl_finds_them(cluster, tmp_path, version):
     admin = json.loads(cluster.cluster.admin_kubeconfig.read_text())
     token = json.dumps({"status": admin["users"][0]["user"]})
     plugin = {
-        "apiVersion": "client.authentication.k8s.io/v1beta1",
-        "command": "echo",
-        "args": [token],
+        "apiVersion": f"client.authentication.k8s.io/{version}",
+        "command": "sh",
+        "args": [
+            "-c",
+            f'echo "$KUBERNETES_EXEC_INFO" | grep -q \'/{version}"\' && echo "$0"',
+            token,
+        ],
     }
     own = {
         "contexts": [{"name": "mine", "context": {"cluster": "test", "user": "me"}}],
