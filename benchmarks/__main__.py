@@ -43,6 +43,7 @@ THROUGH_THE_SOCKET = {
 IN_PROCESS = {"placement": placement.main, "admission": admission.main}
 SCHEDULING = {
     "bursts": scheduling.bursts,
+    "waking": scheduling.waking,
     "spans": scheduling.spans,
     "throughput": fleet.throughput,
     "scale": fleet.scale,

@@ -1,6 +1,7 @@
 """Pods come and go on a cluster of real daemons, under the stock scheduler and under ours."""
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from benchmarks.results import Row
 from benchmarks.rig import Options
 from nri_plugin.cli.plan import described
 from nri_plugin.control.client import ask
+from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.placement.alignment import alignment
 from nri_plugin.scheduler.protocol import SCHEDULER_NAME
@@ -29,6 +31,7 @@ EVERYTHING = STRICT | {
 }
 BURST = 10
 ARRIVALS = 500
+WAKINGS = 10
 _MI = 1 << 20
 
 
@@ -180,7 +183,7 @@ CASES = (*BURSTS, *(f"{machine}, {whose}" for machine in SPANS for whose in ("st
 @contextmanager
 def _cluster(count: int, machine: object, config: dict, scheduler: str) -> Iterator[StandInCluster]:
     with running_cluster() as servers, stand_in_cluster(servers) as cluster:
-        cluster.add_nodes(count, machine, config)
+        cluster.add_nodes(count, machine, config | {"publishTopology": scheduler != STOCK})
         if scheduler != STOCK:
             cluster.start_extender()
         cluster.start_scheduler(scheduler)
@@ -198,6 +201,36 @@ def bursts(options: Options) -> Iterator[Row]:
             idle, detail = 100 - 100 * counts["running"] / ARRIVALS, f"of {ARRIVALS}"
             yield Row(f"Stranded pods: {name}", stranded, "", 0 if promised else None, detail)
             yield Row(f"Pods that do not run: {name}", idle, "%", 6 if promised else None)
+
+
+def waking(options: Options) -> Iterator[Row]:
+    """A pod fits nowhere, until another shrinks. Only the node hears of that."""
+    published, bound = [], []
+    with _cluster(1, FOUR_BY_TWENTY, STRICT, SCHEDULER_NAME) as cluster:
+        (node,) = cluster.nodes
+        for name in "abcd":
+            cluster.run(make_pod(name, 12))
+
+        def version() -> str:
+            topology = cluster.cluster.call("GET", f"{TOPOLOGIES}/{node}")
+            return topology["metadata"]["resourceVersion"]
+
+        for number in range(WAKINGS):
+            cluster.submit(make_pod("waiting", 10))
+            until(lambda: why_unscheduled(cluster.objects()["waiting"]))
+            time.sleep(1 + number / 2)  # So as to meet kube-scheduler's back-off at any point.
+            before, began = version(), time.monotonic()
+            cluster.pods["a"].resize(cpus=2)
+            until(lambda before=before: version() != before)
+            published.append(time.monotonic() - began)
+            until(lambda: cluster.objects()["waiting"]["spec"].get("nodeName"))
+            bound.append(time.monotonic() - began)
+            cluster.remove("waiting")
+            before = version()
+            cluster.pods["a"].resize(cpus=12)
+            until(lambda before=before: version() != before)
+    yield Row("From a change to its publishing", max(published), " s", 1, f"worst of {WAKINGS}")
+    yield Row("From room appearing to the binding", max(bound), " s", 15, f"worst of {WAKINGS}")
 
 
 def spans(options: Options) -> Iterator[Row]:
