@@ -61,6 +61,13 @@ class _Eviction(NamedTuple):
     gap: float
 
 
+class _Due(NamedTuple):
+    pod: Pod
+    known: KnownPod
+    refusal: StandingRefusal
+    """Its oldest."""
+
+
 class Evictor:
     """Acts on `evictRefusedAfter`. It judges a pod by the books, and by its object read afresh."""
 
@@ -68,7 +75,7 @@ class Evictor:
         self._engine, self._pods, self._api, self._writer = engine, pods, api, writer
         self._agenda, self._back_off = Agenda("evictions", self._consider), BackOff()
         self._owners: WeakKeyDictionary[Pod, str] = WeakKeyDictionary()
-        """Of the pods that have been looked up. It is empty for one that may never be evicted."""
+        """The owner of each pod that has been looked up, or "" if the pod may never be evicted."""
         engine.subscribe(self._note_step)
 
     async def run(self) -> None:
@@ -93,9 +100,9 @@ class Evictor:
             return
         owner = self._owners[pod] = fresh.owner if fresh.never_ran else ""
         if due := self._due(uid):
-            await self._evict(pod, known, fresh, due[2], owner)
+            await self._evict(due, fresh.metadata.resource_version, owner)
 
-    def _due(self, uid: str) -> tuple[Pod, KnownPod, StandingRefusal] | None:
+    def _due(self, uid: str) -> _Due | None:
         """Return the pod and its refusal if, as far as is known, it is to go now."""
         books, after = self._engine.books, self._engine.config.evict_refused_after
         pod, known = books.pods.get(uid), self._pods.known.get(uid)
@@ -115,17 +122,16 @@ class Evictor:
         # Room may have come since kubelet last asked. Only a refusal knows of the pod's devices.
         just_refused = now - max(each.last for each in refusals) < 1
         if just_refused or plan_pod(books, pod.spec, known.shape, {}).refused:
-            return pod, known, refusal
+            return _Due(pod, known, refusal)
         return None
 
-    async def _evict(
-        self, pod: Pod, known: KnownPod, fresh: _Pod, refusal: StandingRefusal, owner: str
-    ) -> None:
+    async def _evict(self, due: _Due, resource_version: str, owner: str) -> None:
+        pod, known, refusal = due
         api, engine, uid = self._api, self._engine, pod.spec.uid
         waited = engine.books.probe.now() - refusal.since
         why = f"refused for {waited:.0f} s, past evictRefusedAfter: {refusal.obstacle.problem}"
         why = why[:MAX_MESSAGE]
-        await self._writer.mark_disrupted(known, fresh.metadata.resource_version, REASON, why)
+        await self._writer.mark_disrupted(known, resource_version, REASON, why)
         path = f"/api/v1/namespaces/{known.namespace}/pods/{known.name}"
         if not self._due(uid):
             return
@@ -181,7 +187,7 @@ class _Pod(msgspec.Struct):
 
     @property
     def never_ran(self) -> bool:
-        """Whether kubelet says so. The books forget at a reboot."""
+        """Whether kubelet has never started a container of it. The books forget at a reboot."""
         status = self.status
         containers = (
             *status.init_container_statuses,

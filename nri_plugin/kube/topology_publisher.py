@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from nri_plugin.allocation.choice import read_choice
 from nri_plugin.allocation.near import Ports
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.published import PREFIX
@@ -18,6 +17,7 @@ from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.mode import Mode
 from nri_plugin.kube.agenda import Agenda
 from nri_plugin.kube.api import FIELD_MANAGER, Api, ApiFailure, Resource
+from nri_plugin.kube.choice_follower import ChoiceFollower
 from nri_plugin.kube.fingerprint import pods_fingerprint
 from nri_plugin.kube.pods import Pods
 from nri_plugin.kube.topology_object import TOPOLOGIES, topology_object
@@ -25,7 +25,7 @@ from nri_plugin.kube.topology_object import TOPOLOGIES, topology_object
 SETTLE_S = 0.3
 """From a change to its write, so that a burst costs few."""
 RECHECK_S = 10.0
-"""No step tells of a lost connection, or of huge pages that a Burstable pod has taken."""
+"""How often to look for what no step tells of: a lost runtime, or a Burstable pod's huge pages."""
 SURVEY_S = 60.0
 """How often the host's interfaces and PCI buses are listed."""
 
@@ -78,7 +78,7 @@ _WATCHED = Resource(TOPOLOGIES, _read)
 
 
 class TopologyPublisher:
-    """Tells the schedulers of the node's room, and tells the books of our scheduler's choices."""
+    """Publishes the node's room. While it runs, the node follows the choices made from that."""
 
     def __init__(
         self, engine: Engine, pods: Pods, api: Api, survey: Callable[[], Awaitable[Ports]]
@@ -87,14 +87,12 @@ class TopologyPublisher:
         self._agenda = Agenda("the node's topology", self._publish)
         self._survey, self._surveyed = survey, -math.inf
         self._ports: Ports = {}
-        self._running = self._listed = False
+        self._listed = False
         self._stored: _Stored | None = None
         self._sent: dict[str, Any] | None = None
         self._era: tuple[object, ...] = ()
-        self._choices: dict[str, str] = {}
-        """By uid, each annotation that has been read."""
+        self._choices = ChoiceFollower(engine, pods)
         engine.subscribe(self._note_step)
-        pods.subscribe(self._note_choice)
         pods.on_news(self._soon)
 
     async def run(self) -> None:
@@ -108,9 +106,8 @@ class TopologyPublisher:
             self._set_running(False)
 
     def _set_running(self, running: bool) -> None:
-        self._running, self._listed, self._api.health.topology_published = running, False, False
-        for uid in self._pods.known:
-            self._note_choice(uid)
+        self._listed = self._api.health.topology_published = False
+        self._choices.turn(on=running)
 
     def _soon(self) -> None:
         self._agenda.add(_KEY, SETTLE_S)
@@ -121,21 +118,13 @@ class TopologyPublisher:
         if outcome.records or outcome.events or outcome.ended or self._era != before:
             self._soon()
 
-    def _note_choice(self, uid: str) -> None:
-        pod = self._pods.known.get(uid)
-        text = pod.choice if pod and self._running and not pod.deleting else ""
-        if text != self._choices.pop(uid, ""):
-            self._engine.promise(uid, read_choice(text, pod.api_uid, pod.shape) if pod else None)
-        if text:
-            self._choices[uid] = text
-
     def _note_list(self, found: dict[str, _Stored]) -> None:
         self._listed, self._stored = True, next(iter(found.values()), None)
         self._soon()
 
     def _note_change(self, _: str, stored: _Stored | None) -> None:
         self._stored = stored
-        # What a second daemon of the same nodeName wrote waits for the recheck, lest the two race.
+        # A second daemon with our nodeName is answered only at the recheck, or the two would race.
         if not stored or stored.rival or stored.content == self._sent:
             self._soon()
 

@@ -10,6 +10,7 @@ import msgspec
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
 
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
 
@@ -59,9 +60,7 @@ class Constraints:
         spreading = spec["topologySpreadConstraints"].elements()
         unjudged = {
             "pod affinity": spec["affinity"]["podAffinity"] or spec["affinity"]["podAntiAffinity"],
-            "preferred node affinity": spec["affinity"]["nodeAffinity"][
-                _REQUIRED.replace("required", "preferred")
-            ],
+            "preferred node affinity": spec["affinity"]["nodeAffinity"][PREFERRED],
             "topology spread": spreading,
             "volume claims": any(v["persistentVolumeClaim"] for v in spec["volumes"].elements()),
             "resource claims": spec["resourceClaims"],

@@ -45,7 +45,7 @@ _TIDY_EVERY_S = 600.0
 
 
 class Extender:
-    """Everything runs on one loop, and the fleet never waits, so its answers never interleave."""
+    """Answers kube-scheduler. It runs on one loop and the fleet never waits, so needs no lock."""
 
     def __init__(self, api: Api) -> None:
         self._api, self._fleet = api, Fleet(time.monotonic)
@@ -218,7 +218,6 @@ def _unschedulable(misfits: Mapping[str, Misfit]) -> FilterResult:
     result = FilterResult()
     for name, why in worded(misfits).items():
         lasting = misfits[name].lasting
-        (result.failed_and_unresolvable_nodes if lasting else result.failed_nodes)[name] = (
-            MARK + why
-        )
+        failed = result.failed_and_unresolvable_nodes if lasting else result.failed_nodes
+        failed[name] = MARK + why
     return result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import repeat, takewhile
 from typing import NamedTuple, TypeVar
 
 from nri_plugin.allocation.choice import Choice, Share, read_choice
@@ -117,7 +118,7 @@ class Node:
     def fit(self, demand: Demand) -> Fit | Misfit:
         room = self.room
         if (found := self._fits.get(demand)) is None:
-            found = fit_in(room, demand)
+            found = _fit_in(room, demand)
             _remember(self._fits, demand, found)
         return found
 
@@ -135,24 +136,14 @@ class Node:
     def fits_after(
         self, leaving: Collection[str], demands: Iterable[Demand], taken: Fit = UNTOUCHED
     ) -> list[bool]:
-        """Say of each of `demands` in turn whether it would fit, once some pods have gone."""
-        room, answers = self._room_without(leaving), []
+        """Say whether each demand in turn would fit, without `leaving` and beside `taken`."""
+        room = self._room_without(leaving)
         if isinstance(room, PublishedNode):
-            room = room.with_pod("taken", taken.choice.share)
-        for number, demand in enumerate(demands):
-            answers.append(isinstance(fit := fit_in(room, demand), Fit))
-            if isinstance(fit, Fit) and isinstance(room, PublishedNode):
-                room = room.with_pod(str(number), fit.choice.share)
-        return answers
+            room = room.with_pod("", taken.choice.share)
+        return list(_fit_in_turn(room, demands))
 
     def how_many_fit(self, demand: Demand, most: int) -> int:
-        room = self.room
-        for count in range(most):
-            if isinstance(fit := fit_in(room, demand), Misfit):
-                return count
-            if isinstance(room, PublishedNode):
-                room = room.with_pod("", fit.choice.share)
-        return most
+        return sum(takewhile(bool, _fit_in_turn(self.room, repeat(demand, most))))
 
     def _room_without(self, uids: Collection[str]) -> PublishedNode | Misfit:
         if isinstance(room := self.room, PublishedNode):
@@ -189,13 +180,22 @@ class Node:
         self.revision += 1
 
 
-def fit_in(room: PublishedNode | Misfit, demand: Demand) -> Fit | Misfit:
+def _fit_in(room: PublishedNode | Misfit, demand: Demand) -> Fit | Misfit:
     """Plan a pod in a room. One without exclusive CPUs can go where nothing is known."""
     if isinstance(room, Misfit):
         return room if demand.exclusive else UNTOUCHED
     if demand.exclusive or demand.spec.annotations or room.rules.policy.static_memory:
         return demand.fit(room)
     return UNTOUCHED
+
+
+def _fit_in_turn(room: PublishedNode | Misfit, demands: Iterable[Demand]) -> Iterator[bool]:
+    """Say of each demand whether it fits, in the room that those before it have left."""
+    for demand in demands:
+        fit = _fit_in(room, demand)
+        yield isinstance(fit, Fit)
+        if isinstance(fit, Fit) and isinstance(room, PublishedNode):
+            room = room.with_pod("", fit.choice.share)
 
 
 def _prospect(room: PublishedNode | Misfit, count: int) -> Prospect:

@@ -18,6 +18,7 @@ from nri_plugin.kube.api import Resource
 from nri_plugin.kube.known_pod import MAX_SPEC_BYTES, PodCondition, SpecFields, manifest_of
 from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.manifests.pod import PodManifest
+from nri_plugin.scheduler.constraints import PREFERRED
 from nri_plugin.scheduler.demand import Demand, Misfit, demand_of
 
 MARK = "nri-cpuset: "
@@ -26,7 +27,6 @@ UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 PAGE = 250
 
 _MIRROR = "kubernetes.io/config.mirror"
-_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class ClusterPod(NamedTuple):
@@ -67,7 +67,7 @@ def read_cluster_pod(data: msgspec.Raw) -> ClusterPod:
         metadata.deletion_timestamp is not None,
         spec.priority,
         status.nominated_node_name,
-        any(each.get(_PREFERRED) for each in spec.affinity.values())
+        any(each.get(PREFERRED) for each in spec.affinity.values())
         or any(each.when_unsatisfiable == "ScheduleAnyway" for each in spec.spreading),
         any(each.type == "PodScheduled" and MARK in each.message for each in status.conditions),
     )

@@ -49,11 +49,8 @@ async def _survey(login: Login) -> Survey:
     async def listed(resource: Resource[_T], selector: str = "") -> dict[str, _T]:
         try:
             return (await list_objects(connection, resource, selector))[1]
-        except (
-            *FAILURES,
-            KeyError,
-            ValueError,
-        ) as error:  # A credential plugin can print anything.
+        # The last two are for a credential plugin, which can print anything.
+        except (*FAILURES, KeyError, ValueError) as error:
             status, why = explain(error)
             if status == 404 and resource.optional:
                 return {}
