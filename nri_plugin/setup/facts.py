@@ -75,7 +75,8 @@ class NodeFacts:
             theirs = carried_over(self.kubelet, machine, was_static=self.has_static_policy)
             settings = theirs | kubelets_credentials(self.host, self.kubelet) | own
         policy = config_from(settings, self.config_path, self.host.root).policy
-        if first_isolation(self.host, policy) is HostIsolation.SLICES:
+        # A service that has run without a config is being upgraded, which moves no host daemon.
+        if not self.is_installed and first_isolation(self.host, policy) is HostIsolation.SLICES:
             settings.setdefault("hostIsolation", HostIsolation.SLICES.value)
         return settings
 

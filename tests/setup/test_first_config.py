@@ -140,6 +140,7 @@ STRICT = {KUBELET: "{reservedSystemCPUs: '0', cpuManagerPolicyOptions: [strict-c
         ),
         pytest.param({}, "hostIsolation: none", "none", "may run", id="the operator has chosen"),
         pytest.param({CONFIG: "reservedSystemCPUs: 0,4"}, "", "auto", "may run", id="an upgrade"),
+        pytest.param({UNIT: "[Service]"}, "", "auto", "may run", id="one that had no config"),
     ],
 )
 def test_host_daemons_leave_exclusive_cpus_on_a_new_install(tree, files, own, level, said):
