@@ -86,20 +86,19 @@ class PodDropIn(Actuator):
         wrong = [unit for unit, text in self._written.items() if self._files.read(unit) != text]
         for unit in wrong:
             del self._written[unit]
-            if sign := self._signs.pop(unit, None):
-                sign.withdraw()  # Its directory may be a new one.
+            self._sign(unit).withdraw()  # Its directory may be a new one.
         self._apply(books)
         for unit in wrong:
             yield Drift(unit, Cause.DROP_IN, f"{DIRECTORY}/{unit}.d/{_FILE} was changed or gone")
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
-        self._books, self._written, self._signs, signs = None, {}, {}, self._signs
+        self._books, self._written = None, {}
         self._report("")
         # The masks go last: without them the assertion would stop kubelet from starting.
         units = sorted(self._files.units(), key=lambda unit: not self._files.read(unit))
         try:
             for unit in units:
-                (signs.get(unit) or self._sign(unit)).withdraw()
+                self._sign(unit).withdraw()
                 self._files.remove(unit)
         except OSError as error:
             log.error("cannot remove our drop-in for new pods: %s", error)
@@ -130,20 +129,28 @@ class PodDropIn(Actuator):
         return ""
 
     def _write_for(self, stem: str, books: Books) -> None:
-        # The prefix also matches the other classes' slices, where a file of this name masks ours.
-        for name in _OTHER_CLASSES:
-            self._write(f"{stem}-{name}.slice", "")
-            self._write(f"{stem}-{name}-.slice", "")
         unit, waits = f"{stem}-.slice", self._mode is WhileAway.WAIT
         lines = ["[Unit]", f"After={UNIT}"]
         lines += [f"{_ASSERTION}={DIRECTORY}/{unit}.d/{_LINK}"] if waits else []
         lines += ["[Slice]", "AllowedCPUs=", f"AllowedCPUs={books.pool}"]
-        self._write(unit, "\n".join(lines))
-        # Under `confine` too, for a slice that systemd has read an assertion for already.
-        sign = self._signs.get(unit) or self._signs.setdefault(unit, self._sign(unit))
+        try:
+            # The prefix also matches the other classes' slices, where a file of this name masks it.
+            for name in _OTHER_CLASSES:
+                self._write(f"{stem}-{name}.slice", "")
+                self._write(f"{stem}-{name}-.slice", "")
+            self._write(unit, "\n".join(lines))
+        finally:
+            self._keep_sign(unit)
+
+    def _keep_sign(self, unit: str) -> None:
+        """Make the asserted path exist exactly while the runtime is connected.
+
+        That holds under `confine` and after a failed write too: an older assertion may still stand.
+        """
+        sign = self._sign(unit)
         if not self._connected:
             sign.withdraw()
-        elif not sign.is_shown:
+        elif not sign.is_shown and self._files.directory(unit).is_dir():
             sign.show()
 
     def _write(self, unit: str, text: str) -> None:
@@ -152,7 +159,9 @@ class PodDropIn(Actuator):
             self._written[unit] = text
 
     def _sign(self, unit: str) -> LifeSign:
-        return LifeSign(self._host, self._files.directory(unit) / _LINK, _FILE)
+        if unit not in self._signs:
+            self._signs[unit] = LifeSign(self._host, self._files.directory(unit) / _LINK, _FILE)
+        return self._signs[unit]
 
     def _report(self, problem: str) -> None:
         health = self._health

@@ -153,6 +153,17 @@ def test_a_directory_that_cannot_be_written_is_reported_until_it_can(under_syste
     protected(node, "wait")
 
 
+def test_pods_do_not_wait_for_a_daemon_that_is_back_but_cannot_rewrite_the_drop_in(under_systemd):
+    node, _ = under_systemd(WAIT)
+    protected(node, "wait")
+    node.daemon.kill()
+    for directory in (node.host.root / "run/systemd/system").iterdir():
+        (directory / ".10-nri-cpuset.conf.new").mkdir()  # Writes fail, as when /run is full.
+    node.daemon.start()
+    wait_until(lambda: "cannot write" in status(node)["host"]["unprotected_because"])
+    assert not waits(node)
+
+
 def test_a_reload_of_systemd_in_an_outage_keeps_a_sidecar_off_and_a_quota_lifted(under_systemd):
     node, systemd = under_systemd()
     pod = node.run(make_pod("db", 2, sidecars={"side": 0.5}))
