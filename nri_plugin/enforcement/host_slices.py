@@ -66,8 +66,8 @@ class HostSlices(Actuator):
             return
         if self._paths is None or books.roots != self._roots:
             # Until we know where the pods are, a slice that has kubelet could have them too.
-            known = self._wanted and books.roots
-            self._paths = daemon_cgroups(self._cgroups, books.roots) if known else []
+            known, earlier = self._wanted and books.roots, self._originals.cgroups()
+            self._paths = daemon_cgroups(self._cgroups, books.roots, earlier) if known else []
         self._taken, self._roots = books.taken, books.roots
         paths = self._paths if self._wanted else []
         for path in self._settings.keys() - paths:

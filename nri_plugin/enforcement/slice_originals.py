@@ -27,16 +27,23 @@ class SliceOriginals:
     def __bool__(self) -> bool:
         return bool(self._values)
 
+    def cgroups(self) -> list[str]:
+        """List the cgroups that have a setting of ours."""
+        return [name.rpartition(" ")[0] for name in self._values]
+
     def read(self, path: str) -> Setting:
         return Setting(self._cgroups[path].cpus or EMPTY, weight=self._cgroups.weight_of(path))
 
     def own(self, path: str, found: Setting, ours_if_unknown: CpuSet) -> Setting:
-        """Return what the cgroup would have without us. Its `cpus` are empty for no limit."""
+        """Return what the cgroup would have without us. Its `cpus` are empty for no limit.
+
+        `ours_if_unknown` is what we would have set, and stands in for a table that has been lost.
+        """
         name, cpus = f"{path} {_CPUS}", found.cpus
         if self._values.is_ours(name, str(cpus)):
             cpus = CpuSet.parse_or_empty(self._values.saved(name) or "")
-        elif cpus == ours_if_unknown and name not in self._values:
-            cpus = EMPTY  # The table has been lost.
+        elif cpus == ours_if_unknown and name not in self._values and self._is_runtime(path, cpus):
+            cpus = EMPTY
         elif cpus and present_cpus(self._cgroups.host.root) <= cpus:
             cpus = EMPTY  # It is what a cleared cpuset reads on some kernels.
         weight = self._values.without_us(f"{path} {_WEIGHT}", str(found.weight))
@@ -75,6 +82,10 @@ class SliceOriginals:
         if for_good:  # The daemon's sandbox would not let it.
             self._remove_files()
         return done
+
+    def _is_runtime(self, path: str, cpus: CpuSet) -> bool:
+        """Whether the cgroup got these CPUs only until the next boot, as it does from us."""
+        return CpuSet.parse_or_empty(self._systemd.runtime_value(path, _CPUS) or "") == cpus
 
     def _restore_cpus(self, path: str, original: str) -> list[Properties]:
         own = CpuSet.parse_or_empty(original)

@@ -17,10 +17,16 @@ _ALWAYS = ("system.slice", USERS, "init.scope")
 _NODE_SERVICE = re.compile(r"(^|/)(kubelet|containerd|crio|k3s(-agent)?|rke2-\w+)\.service$")
 
 
-def daemon_cgroups(cgroups: Cgroups, roots: Collection[str]) -> list[str]:
-    """List systemd's usual three, and those of kubelet and the runtime. None has pods below it."""
+def daemon_cgroups(
+    cgroups: Cgroups, roots: Collection[str], earlier: Iterable[str] = ()
+) -> list[str]:
+    """List systemd's usual three, and those of kubelet and the runtime. None has pods below it.
+
+    Those found `earlier` stay listed, since a service has no cgroup while it is down.
+    """
     with_pods = {each for root in roots for each in lineage(root)}
-    found = [path for path in _ALWAYS if path not in with_pods and cgroups.exists(path)]
+    known = (*_ALWAYS, *earlier)
+    found = [path for path in known if path not in with_pods and cgroups.exists(path)]
     for service in filter(_NODE_SERVICE.search, _units(cgroups, "", {*found, *roots})):
         found += [each for each in lineage(service) if each not in with_pods][:1]
     return list(dict.fromkeys(found))

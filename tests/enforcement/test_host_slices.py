@@ -145,6 +145,31 @@ def test_a_lost_table_does_not_make_our_own_set_the_operators(under_systemd):
     wait_until(lambda: allowed(node) == {ALL})
 
 
+def test_an_operators_set_that_equals_what_we_would_write_stays_theirs(under_systemd):
+    node, systemd = under_systemd()
+    systemd.set_property("system.slice", "AllowedCPUs", "0", runtime=False)
+    pod = node.run(make_pod("full", 15))
+    node.configure({"reservedSystemCPUs": "0", **SLICES})
+    node.daemon.restart()
+    pod.delete()
+    wait_until(lambda: allowed(node, "user.slice") == {ALL})
+    assert allowed(node, "system.slice") == {cpus("0")}
+    end_by("uninstall", node)
+    assert allowed(node, "system.slice") == {cpus("0")}
+
+
+def test_a_slice_follows_the_grants_while_its_service_is_down(under_systemd):
+    node, _ = under_systemd(SLICES, start=False)
+    for cgroup in ("node.slice", "node.slice/kubelet.service"):
+        node.cgroups.make_unit(cgroup)
+    node.daemon.start()
+    first = node.run(make_pod("first", 2))
+    node.cgroups.remove("node.slice/kubelet.service")
+    node.daemon.restart()
+    second = node.run(make_pod("second", 2))
+    assert allowed(node, "node.slice") == {ALL - first.cpus() - second.cpus()}
+
+
 def test_a_slice_that_appears_later_is_narrowed_too(under_systemd):
     node, _ = under_systemd(SLICES, start=False)
     node.cgroups.remove("user.slice")
