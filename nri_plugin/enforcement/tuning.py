@@ -8,6 +8,7 @@ derives all settings from the present grants, so no order of events can leave on
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
@@ -40,6 +41,8 @@ KIND_PREFIX = "tuning-"
 INTERRUPTS, IRQBALANCE = "/proc/irq", "/run/irqbalance"
 
 _WATCH_INTERVAL_S = 0.1
+# No self-check follows an undo, and an irqbalance before 1.9.4 is deaf for 10 s after a ban.
+_UNINSTALL_PATIENCE_S, _STANDBY_PATIENCE_S, _RETRY_S = 15.0, 5.0, 0.5
 
 
 class Tuning(Actuator):
@@ -92,7 +95,14 @@ class Tuning(Actuator):
         self._books, self._tuned, self._awaited = None, {}, {}
         if not (self._tuners or self._passes or self._finds_originals()):
             return []
-        return (await asyncio.shield(self._request_pass())).done
+        patience = _UNINSTALL_PATIENCE_S if for_good else _STANDBY_PATIENCE_S
+        deadline, done = time.monotonic() + patience, []
+        while True:
+            report = await asyncio.shield(self._request_pass())
+            done += report.done
+            if not report.stuck or time.monotonic() >= deadline:
+                return [*dict.fromkeys(done), *report.stuck]
+            await asyncio.sleep(_RETRY_S)
 
     async def close(self) -> None:
         if self._watcher:

@@ -8,6 +8,7 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
+from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.kernelfile import names_in, parse_mask
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -16,6 +17,7 @@ NO_CPUS, NO_INTERRUPTS = "NULL", "NONE"
 LONGEST_LIST = 480
 """Up to version 1.9.4 it reads only the first 500 bytes of a command."""
 
+_CGROUP = "system.slice/irqbalance.service"
 _TIMEOUT_S = 0.3
 _LONGEST_REPLY = 1 << 20
 
@@ -26,6 +28,11 @@ class Setup(NamedTuple):
     cpus: CpuSet
     """The CPUs that it found banned at its last round."""
     interrupts: list[int]
+
+
+def is_running(cgroups: Cgroups) -> bool:
+    """Whether its service runs. A build without irqbalance-ui has no socket to show that."""
+    return cgroups.exists(_CGROUP) and not cgroups.is_empty(_CGROUP)
 
 
 def instances(directory: str) -> dict[str, str]:
@@ -60,6 +67,7 @@ def _call(path: str, command: str) -> str:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_TIMEOUT_S)
         connection.connect(path)
-        connection.sendall(command.encode())
+        # Older versions do not end the string themselves, and read and write beyond it.
+        connection.sendall(f"{command}\0".encode())
         with connection.makefile("rb") as reply:
             return reply.read(_LONGEST_REPLY).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""irqbalance 1.9.4, as far as its socket and its bans go."""
+"""irqbalance, as far as its socket and its bans go, with the limits of its older versions."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from nri_plugin.host.kernelfile import format_mask
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _LONGEST_COMMAND = 500
+_HEAP = "1"
+"""What lies behind a command. Older versions read on until they come to a NUL."""
 
 
 class StandInIrqbalance:
@@ -66,11 +68,12 @@ class StandInIrqbalance:
                 connection, _ = self._server.accept()
                 with connection, suppress(ConnectionError):
                     self.answering.wait()
-                    if reply := self._answer(connection.recv(_LONGEST_COMMAND).decode()):
+                    received = connection.recv(_LONGEST_COMMAND).decode()
+                    if reply := self._answer((received + _HEAP).partition("\0")[0]):
                         connection.sendall(reply.encode())
 
     def _answer(self, command: str) -> str:
-        if command == "setup":
+        if command.startswith("setup"):
             listed = "".join(f"IRQ {n} LOAD 0 DIFF 0 CLASS 0 " for n in self.banned_interrupts)
             return f"SLEEP {self._interval} {listed}BANNED {format_mask(self._shown, '0' * 8)}"
         self.commands.append(command)

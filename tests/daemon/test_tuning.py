@@ -9,7 +9,9 @@ import pytest
 from nri_plugin.allocation.annotations import OF_HOST
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.config.schema import load_config
+from nri_plugin.enforcement import tuning
 from nri_plugin.enforcement.release import release_all
+from nri_plugin.host import irqbalance as host_irqbalance
 from nri_plugin.simulation.irqbalance import StandInIrqbalance
 from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.simulation.plugin_port import NriEvent
@@ -181,6 +183,31 @@ def test_an_uninstall_gives_everything_back_without_a_daemon(node):
         assert not irqbalance.banned_cpus
     assert node.host.settings.snapshot() == node.before
     assert len([line for line in done if line.startswith("put back")]) == 6
+
+
+def test_an_uninstall_waits_for_a_busy_irqbalance_and_names_one_that_hangs(node, monkeypatch):
+    config, real = load_config(node.config_path), host_irqbalance._call
+
+    def wakes_after_a_try(*call):
+        try:
+            return real(*call)
+        finally:
+            irqbalance.answering.set()
+
+    with StandInIrqbalance(node.host.root) as irqbalance:
+        node.run(make_pod("db", 2, annotations=QUIET))
+        wait_until(lambda: irqbalance.banned_cpus)
+        node.daemon.kill()
+        irqbalance.answering.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(tuning, "_UNINSTALL_PATIENCE_S", 0)
+            done = release_all(config)
+        assert "could not put back irqbalance's banned CPUs (timed out)" in done
+
+        monkeypatch.setattr(host_irqbalance, "_call", wakes_after_a_try)
+        done = release_all(config)
+        assert not irqbalance.banned_cpus
+    assert not [line for line in done if "could not" in line]
 
 
 def test_a_standby_gives_everything_back(node):

@@ -233,7 +233,7 @@ def test_what_cannot_be_put_back_is_said_and_kept_for_later(host, monkeypatch):
     with monkeypatch.context() as patch:
         refuse(patch, "cpumask", errno.EROFS)
         host.tune()
-    assert f"could not put back /{WORKQUEUE} (EROFS)" in host.report.done
+    assert f"could not put back /{WORKQUEUE} (EROFS)" in host.report.stuck
     host.tune()
     assert host.snapshot() == before
 
@@ -310,6 +310,18 @@ def test_an_irqbalance_that_hangs_is_reported_only_while_it_lacks_the_ban(host):
         irqbalance.answering.clear()
         assert host.tune(quiet("4")) == {}
     assert host.tune(quiet("4-5")) == {}
+
+
+def test_an_irqbalance_without_a_socket_is_named_once_it_has_had_time_to_make_one(
+    host, monkeypatch
+):
+    (host.root / "sys/fs/cgroup/system.slice/irqbalance.service").mkdir(parents=True)
+    assert host.tune(quiet("4")) == {}
+    later = bans.time.monotonic() + 30
+    monkeypatch.setattr(bans.time, "monotonic", lambda: later)
+    assert "irqbalance has no socket" in host.tune(quiet("4"))["app"]
+    with StandInIrqbalance(host.root):
+        assert host.tune(quiet("4")) == {}
 
 
 class Killed(BaseException):

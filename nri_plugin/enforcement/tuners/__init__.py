@@ -32,7 +32,7 @@ class Tuners:
             try:
                 tuner.run(targets, report)
             except Exception as error:
-                report.done.append(f"could not put back {tuner.subject}: {error!r}")
+                report.stuck.append(f"could not put back {tuner.subject}: {error!r}")
                 if trouble.begins(repr(error)):
                     log.exception("%s failed", type(tuner).__name__)
         before, self._asked = self._asked, (targets.containers, targets.quiet)

@@ -12,16 +12,20 @@ from itertools import pairwise
 
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.state import Unmet
+from nri_plugin.allocation.tuning import Tuned
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.tuners.affinity import own_interrupts
 from nri_plugin.enforcement.tuners.tuner import Tuner, some
 from nri_plugin.enforcement.tuning import IRQBALANCE
 from nri_plugin.host import irqbalance
+from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.interrupts import Interrupts
 from nri_plugin.host.irqbalance import LONGEST_LIST, NO_CPUS, NO_INTERRUPTS
 from nri_plugin.topology.cpuset import CpuSet
 
 _CPUS, _IRQS = "/cpus", "/irqs"
+_START_UP_S = 5.0
+"""How long an irqbalance that has just started may take to make its socket."""
 
 
 class Bans(Tuner):
@@ -32,22 +36,32 @@ class Bans(Tuner):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._interrupts = Interrupts(config.host)
+        self._interrupts, self._cgroups = Interrupts(config.host), Cgroups(config.host)
         self._sent: dict[str, float] = {}
         """When each ban of CPUs was last sent. It shows only after irqbalance's next round."""
+        self._socketless_since: float | None = None
+        # The rest is what the present pass has found.
+        self._owners: dict[int, list[Tuned]] = {}
+        self._instances: dict[str, str] = {}
+        self._asked: list[str] = []
+        self._silent: dict[str, OSError] = {}
+        """The settings of the instances that have not answered."""
+        self._shown: dict[str, str] = {}
+        """The banned CPUs as irqbalance reports them, for each ban of ours."""
+        self._left_out: list[int] = []
+        """The own interrupts for which the list had no room."""
 
     def names(self) -> Iterable[str]:
         self._owners = own_interrupts(self._interrupts, self.targets)
         wanted = [_CPUS] * bool(self.targets.quiet) + [_IRQS] * bool(self._owners)
         self._instances = irqbalance.instances(self.directory) if wanted or self.originals else {}
-        return [instance + setting for instance in self._instances for setting in wanted]
+        self._asked = [instance + setting for instance in self._instances for setting in wanted]
+        return self._asked
 
     def read_all(self, names: Iterable[str]) -> dict[str, str]:
         names = list(names)
         found: dict[str, str] = {}
-        self._silent: dict[str, OSError] = {}
-        self._shown: dict[str, str] = {}
-        self._left_out: list[int] = []
+        self._silent, self._shown, self._left_out = {}, {}, []
         self._sent = {name: at for name, at in self._sent.items() if name in self.originals}
         for instance in list(self._instances):
             try:
@@ -56,7 +70,15 @@ class Bans(Tuner):
                 del self._instances[instance]  # It has died, and left its socket behind.
             except OSError as error:
                 self._silent |= {name: error for name in names if name.startswith(f"{instance}/")}
+        self._note_socketless()
         return {name: found[name] for name in names if name in found}
+
+    def _note_socketless(self) -> None:
+        unreached = (self.targets.quiet or self._owners) and not self._instances
+        if not (unreached and irqbalance.is_running(self._cgroups)):
+            self._socketless_since = None
+        elif self._socketless_since is None:
+            self._socketless_since = time.monotonic()
 
     def _read(self, instance: str) -> dict[str, str]:
         name = instance + _CPUS
@@ -97,21 +119,36 @@ class Bans(Tuner):
     def label(self, name: str) -> str:
         return f"irqbalance's banned {'CPUs' if name.endswith(_CPUS) else 'interrupts'}"
 
+    def stuck(self, failed: Mapping[str, OSError], returned: set[str]) -> dict[str, OSError]:
+        return {
+            name: error
+            for name, error in {**self._silent, **failed}.items()
+            if name in self.originals and name not in self._asked
+            if not (name in self._sent and self._is_told(name))
+        }
+
     def unmet(self, failed: Mapping[str, OSError]) -> Iterator[tuple[str, Unmet]]:
-        quiet = [each.id for each in self.targets.quiet_on(self.targets.quiet)]
-        owners = {each.id: None for owners in self._owners.values() for each in owners}
-        for name, error in {**self._silent, **failed}.items():
-            if name in failed or not self._is_told(name):
-                annotation, ids = (
-                    ("quiet", quiet) if name.endswith(_CPUS) else ("own-interrupts", list(owners))
-                )
-                (unmet,) = self.unwritten(annotation, {name: error})
-                yield from ((key, unmet) for key in ids)
-        for key in owners:
+        untold = {name: error for name, error in self._silent.items() if not self._is_told(name)}
+        for name, error in {**untold, **failed}.items():
+            for key, annotation in self._askers(name):
+                yield from ((key, each) for each in self.unwritten(annotation, {name: error}))
+        since = self._socketless_since
+        if since is not None and time.monotonic() > since + _START_UP_S:
+            why = "irqbalance has no socket, so it cannot be told and may move interrupts back"
+            for key, annotation in (*self._askers(_CPUS), *self._askers(_IRQS)):
+                yield key, Unmet(annotation, why)
+        for key, annotation in self._askers(_IRQS):
             own = [n for n in self._left_out if any(each.id == key for each in self._owners[n])]
             if own:
                 why = f"irqbalance takes too short a list to leave the interrupts {some(own)} alone"
-                yield key, Unmet("own-interrupts", why)
+                yield key, Unmet(annotation, why)
+
+    def _askers(self, name: str) -> list[tuple[str, str]]:
+        """List the containers that need this ban, each with the annotation that asks for it."""
+        if name.endswith(_CPUS):
+            return [(each.id, "quiet") for each in self.targets.quiet_on(self.targets.quiet)]
+        owners = dict.fromkeys(each.id for owners in self._owners.values() for each in owners)
+        return [(key, "own-interrupts") for key in owners]
 
     def _is_told(self, name: str) -> bool:
         """Whether an irqbalance that does not answer now has what it needs from before."""

@@ -36,7 +36,9 @@ class Report:
     unmet: list[tuple[str, Unmet]] = field(default_factory=list)
     """With the id of each one's container."""
     done: list[str] = field(default_factory=list)
-    """Sentences on what was given back."""
+    """A sentence for each kind of setting that was written, worded for a pass that gives back."""
+    stuck: list[str] = field(default_factory=list)
+    """Sentences on what should have been given back, and was not."""
 
 
 class Tuner:
@@ -75,6 +77,10 @@ class Tuner:
         """Whether the entry of a setting that is back at its original is still needed."""
         return False
 
+    def stuck(self, failed: Mapping[str, OSError], returned: set[str]) -> dict[str, OSError]:
+        """Return the settings that are still ours, though they are due to be `returned`."""
+        return {name: error for name, error in failed.items() if name in returned}
+
     def read_all(self, names: Iterable[str]) -> dict[str, str]:
         """Return the values of the settings that can be read, and may be written."""
         return {name: text for name in names if (text := read_text(f"{self.directory}/{name}"))}
@@ -110,7 +116,7 @@ class Tuner:
             report.drifts.append(Drift(self.place, self.cause, wrong))
         if writes.keys() - failed.keys():
             report.done.append(f"put back {self.subject}")
-        self._report_stuck({name: failed[name] for name in failed if name in returned}, report)
+        self._report_stuck(self.stuck(failed, returned), report)
 
     def original(self, name: str, present: str) -> str:
         """Return what the setting would say without us."""
@@ -139,7 +145,7 @@ class Tuner:
 
     def _report_stuck(self, stuck: Mapping[str, OSError], report: Report) -> None:
         sentences = [f"could not put back {each}" for each in self.describe(stuck)]
-        report.done += sentences
+        report.stuck += sentences
         if self._trouble.begins("; ".join(sentences)) and sentences:
             log.warning("%s", "; ".join(sentences))
 
