@@ -6,11 +6,11 @@ import logging
 import shutil
 import time
 
-from nri_plugin.chart.ownership import has_service
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.release import exclusive_containers, release_all
 from nri_plugin.errors import UserError
 from nri_plugin.host.lock import try_lock
+from nri_plugin.setup.ownership import has_service
 from nri_plugin.wording import printable
 
 _POLL_S = 0.5
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def require_drained(config: Config) -> None:
     """Raise UserError if containers have exclusive CPUs from the chart's daemon."""
-    if not has_service(config) and (holders := exclusive_containers(config)):
+    if not has_service(config.host) and (holders := exclusive_containers(config)):
         more = f" and {len(holders) - _MOST_NAMES} more" if len(holders) > _MOST_NAMES else ""
         names = ", ".join(map(printable, holders[:_MOST_NAMES]))
         raise UserError(f"these containers have exclusive CPUs: {names}{more}")
@@ -29,7 +29,7 @@ def require_drained(config: Config) -> None:
 
 def give_back(config: Config, *, force: bool) -> None:
     """Wait for the daemon's pod to go. Then undo every setting, and remove our directories."""
-    if has_service(config):
+    if has_service(config.host):
         log.info("this node is the service's, and stays as it is")
         return
     log.info("waiting for the daemon's pod to go")

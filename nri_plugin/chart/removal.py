@@ -123,12 +123,12 @@ def _has(subject: Node | Pod, condition: str) -> bool:
 
 
 def _failure(pod: Pod) -> str:
-    """Return the last words of a container that has failed, if one has."""
+    """Return the last line from a container whose latest run has failed, if there is one."""
     if not (status := pod.status):
         return ""
     for container in (*(status.initContainerStatuses or ()), *(status.containerStatuses or ())):
-        for state in (container.state, container.lastState):
-            if state and (end := state.terminated) and end.exitCode:
-                last = (end.message or "").strip().rpartition("\n")[2].removeprefix("Error: ")
-                return one_line(last or f"it ended with status {end.exitCode}")
+        ends = (state and state.terminated for state in (container.state, container.lastState))
+        if (end := next(filter(None, ends), None)) and end.exitCode:
+            last = (end.message or "").strip().rpartition("\n")[2].removeprefix("Error: ")
+            return one_line(last or f"it ended with status {end.exitCode}")
     return ""

@@ -14,21 +14,21 @@ from pathlib import Path
 
 import msgspec
 
-from nri_plugin.chart.configs import DEFAULT, LABEL, Configs
-from nri_plugin.chart.ownership import LEFT_TO_SERVICE, has_service
+from nri_plugin.chart.configs import DEFAULT, LABEL, Configs, pod_config
 from nri_plugin.chart.readiness import READY, STARTING, one_line
-from nri_plugin.config.schema import Config, load_config, with_fixed_keys
+from nri_plugin.config.schema import Config
 from nri_plugin.daemon.cluster import LEAVE_WITHIN_S, Cluster
 from nri_plugin.daemon.main import every, serve
 from nri_plugin.engine.engine import Engine
 from nri_plugin.errors import Trouble, UserError
 from nri_plugin.host.lock import try_lock
-from nri_plugin.host.node_rules import read_rules
+from nri_plugin.host.systemd import UNIT
 from nri_plugin.kube.api import Api, ApiFailure, Resource
 from nri_plugin.kube.writer import Writer
 from nri_plugin.setup.checks import examine
 from nri_plugin.setup.checks.finding import Verdict
 from nri_plugin.setup.facts import NodeFacts
+from nri_plugin.setup.ownership import has_service
 
 _REPORT_S = 1.0
 _FOLLOW_S = 2.0
@@ -36,6 +36,10 @@ _DIAGNOSE_AFTER_S = 5.0
 _DIAGNOSE_EVERY_S = 60.0
 _ASK_WITHIN_S = 20.0
 _NOT_CONNECTED = "not connected to the runtime"
+_LEFT_TO_SERVICE = (
+    f"this node has {UNIT} enabled, and is left to it. To hand it to the pod, with no container "
+    "moved, run there: systemctl disable --now nri-cpuset"
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +64,11 @@ def serve_in_pod(configs: Configs, config_path: Path) -> bool:
     os.set_blocking(sys.stdout.fileno(), False)
     chosen = config_path.with_name("chosen")
     try:
-        access = configs.access()
+        access = pod_config(configs.fixed)
         if not config_path.exists():
-            configs.write_access(config_path)
-        if has_service(access):
-            raise UserError(LEFT_TO_SERVICE)
+            configs.write_fixed(config_path)
+        if has_service(access.host):
+            raise UserError(_LEFT_TO_SERVICE)
         # A restart does not wait for the API server.
         name = chosen.read_text() if chosen.exists() else _ask_for_name(configs, access)
         follower = _Follower(configs, config_path, name, chosen)
@@ -79,7 +83,7 @@ def serve_in_pod(configs: Configs, config_path: Path) -> bool:
     return True
 
 
-def mark_inactive(configs: Configs) -> None:
+def mark_inactive(access: Config) -> None:
     """Label the node as inactive, unless another daemon is in charge of it."""
 
     async def write(api: Api) -> None:
@@ -91,8 +95,7 @@ def mark_inactive(configs: Configs) -> None:
         finally:
             await api.close()
 
-    access = configs.access()
-    if access.kubeconfig and not has_service(access) and try_lock(access.run_dir):
+    if access.kubeconfig and not has_service(access.host) and try_lock(access.run_dir):
         asyncio.run(write(Api(access)))
 
 
@@ -151,7 +154,7 @@ class _Follower:
             cluster.add_chore(lambda: _watch_name(cluster.api, self._names))
         await asyncio.gather(
             self._keep_reporting(engine),
-            every(_FOLLOW_S, lambda: self._follow(engine)),
+            every(_FOLLOW_S, lambda: _make_way(engine.config), lambda: self._follow(engine)),
             every(_FOLLOW_S, lambda: self._diagnose(engine)),
         )
 
@@ -167,17 +170,7 @@ class _Follower:
         else:
             if self._trouble.ends() or changed:
                 log.info("using the chart's config %r", self._name)
-                restart = await asyncio.to_thread(self._needs_restart, engine.config)
-                signal.raise_signal(signal.SIGTERM if restart else signal.SIGHUP)
-
-    def _needs_restart(self, present: Config) -> bool:
-        """Whether the written config can start, and differs in a key that a reload leaves out."""
-        try:
-            config = load_config(self._config_path)
-            read_rules(config)
-        except UserError:
-            return False
-        return bool(with_fixed_keys(present, config)[1])
+                signal.raise_signal(signal.SIGHUP)
 
     async def _keep_reporting(self, engine: Engine) -> None:
         while True:
@@ -192,6 +185,12 @@ class _Follower:
             self._diagnose_at = time.monotonic() + _DIAGNOSE_EVERY_S
             reason = await asyncio.to_thread(_first_failure, self._config_path, ("runtime", "nri"))
             self._why_not = f"{_NOT_CONNECTED}: {reason}" if reason else _NOT_CONNECTED
+
+
+async def _make_way(config: Config) -> None:
+    """Stop the daemon if the service has been enabled since it started."""
+    if await asyncio.to_thread(has_service, config.host):
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _first_failure(config_path: Path, checks: Iterable[str]) -> str:

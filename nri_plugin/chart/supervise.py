@@ -66,7 +66,7 @@ class Supervisor:
         if self._is_stopped_within(0):
             self._report("stopping")
         elif status == 0:
-            self._report(STARTING)  # It ends so for a config that needs a restart.
+            self._report(STARTING)  # It has made way for the service.
         elif not (explained and status == 1):
             how = f"signal {-status}" if status < 0 else f"status {status}"
             log.error("the daemon has ended with %s; starting it again", how)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
@@ -14,9 +15,6 @@ from nri_plugin.chart.readiness import READY, write_readiness
 from nri_plugin.errors import UserError
 from nri_plugin.host.lock import try_lock
 from nri_plugin.monitoring.journal import log_to_journal
-
-if TYPE_CHECKING:
-    from nri_plugin.chart.configs import Configs
 
 _PATH = click.Path(path_type=Path)
 
@@ -27,6 +25,14 @@ configs_option = click.option(
     default="/etc/nri-cpuset-configs",
     show_default=True,
     help="Where the ConfigMap is mounted.",
+)
+fixed_option = click.option(
+    "--fixed",
+    type=json.loads,
+    required=True,
+    envvar="NRI_CPUSET_FIXED_KEYS",
+    metavar="JSON",
+    help="The config keys that are the same for the pod's whole life.",
 )
 readiness_option = click.option(
     "--readiness",
@@ -50,6 +56,7 @@ def chart() -> None:
 
 @chart.command()
 @configs_option
+@fixed_option
 @readiness_option
 @click.option(
     "--hold",
@@ -58,61 +65,67 @@ def chart() -> None:
     show_default=True,
     help="The config's stateDir, which is locked against give-back.",
 )
-def supervise(directory: Path, readiness: Path, hold: Path) -> None:
+def supervise(directory: Path, fixed: dict[str, Any], readiness: Path, hold: Path) -> None:
     """Keep the daemon running."""
     from nri_plugin.chart.supervise import Supervisor
 
     if not try_lock(hold, shared=True):
         raise UserError("the chart is being removed from this node")
-    ours, configs = [sys.executable, "-P", "-m", "nri_plugin", "chart"], f"--configs={directory}"
-    serving = [*ours, "serve", configs, f"--readiness={readiness}"]
+    ours = [sys.executable, "-P", "-m", "nri_plugin", "chart"]
+    keys = f"--fixed={json.dumps(fixed)}"
+    serving = [*ours, "serve", keys, f"--configs={directory}", f"--readiness={readiness}"]
     with log_to_journal():
-        Supervisor(serving, [*ours, "mark-inactive", configs], readiness).run()
+        Supervisor(serving, [*ours, "mark-inactive", keys], readiness).run()
 
 
 @chart.command()
 @configs_option
+@fixed_option
 @readiness_option
-def serve(directory: Path, readiness: Path) -> None:
+def serve(directory: Path, fixed: dict[str, Any], readiness: Path) -> None:
     """Run the daemon, and print its readiness every second."""
+    from nri_plugin.chart.configs import Configs
     from nri_plugin.chart.serve import serve_in_pod
 
     with log_to_journal():
-        served = serve_in_pod(_configs(directory), readiness.with_name("config.yaml"))
+        served = serve_in_pod(Configs(directory, fixed), readiness.with_name("config.yaml"))
     os._exit(0 if served else 1)  # As in `run`.
 
 
 @chart.command()
-@configs_option
-def mark_inactive(directory: Path) -> None:
+@fixed_option
+def mark_inactive(fixed: dict[str, Any]) -> None:
     """Label the node as inactive, if no daemon runs on it."""
     from nri_plugin.chart import serve
+    from nri_plugin.chart.configs import pod_config
 
     with log_to_journal():
-        serve.mark_inactive(_configs(directory))
+        serve.mark_inactive(pod_config(fixed))
 
 
 @chart.command()
-@configs_option
+@fixed_option
 @force_option
-def check(directory: Path, force: bool) -> None:
+def check(fixed: dict[str, Any], force: bool) -> None:
     """Fail if containers on this node have exclusive CPUs."""
+    from nri_plugin.chart.configs import pod_config
     from nri_plugin.chart.give_back import require_drained
 
     if not force:
-        require_drained(_configs(directory).access())
+        require_drained(pod_config(fixed))
 
 
 @chart.command()
-@configs_option
+@fixed_option
 @readiness_option
 @force_option
-def give_back(directory: Path, readiness: Path, force: bool) -> None:
+def give_back(fixed: dict[str, Any], readiness: Path, force: bool) -> None:
     """Give this node back once the daemon's pod has gone, and then stay ready."""
     from nri_plugin.chart import give_back
+    from nri_plugin.chart.configs import pod_config
 
     with log_to_journal():
-        give_back.give_back(_configs(directory).access(), force=force)
+        give_back.give_back(pod_config(fixed), force=force)
     write_readiness(readiness, READY)
     signal.pause()
 
@@ -133,9 +146,3 @@ def remove(daemon_set: str, timeout: float, kubeconfig: Path | None) -> None:
     api = Api(Config(kubeconfig=kubeconfig or SERVICE_ACCOUNT, node_name="none"))
     with log_to_journal():
         asyncio.run(removal.remove(api, namespace, name, timeout))
-
-
-def _configs(directory: Path) -> Configs:
-    from nri_plugin.chart.configs import Configs
-
-    return Configs(directory)

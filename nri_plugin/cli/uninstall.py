@@ -13,7 +13,7 @@ from nri_plugin.enforcement.release import exclusive_containers
 from nri_plugin.errors import UserError
 from nri_plugin.setup.facts import UNIT_FILE, NodeFacts
 from nri_plugin.setup.service_unit import Installation
-from nri_plugin.setup.steps import require_root, uninstall_steps
+from nri_plugin.setup.steps import passes_to_pod, require_root, uninstall_steps
 from nri_plugin.wording import printable
 
 
@@ -32,7 +32,8 @@ def uninstall(config_path: Path | None, dry_run: bool, force: bool) -> None:
     node = NodeFacts(config_path)
     if not dry_run:
         require_root(node)
-    if holders := exclusive_containers(node.paths):
+    to_pod = passes_to_pod(node)
+    if not to_pod and (holders := exclusive_containers(node.paths)):
         names = "".join(f"\n  {printable(name)}" for name in holders)
         problem = (
             "these containers have exclusive CPUs, and their cpusets stay in the runtime's spec "
@@ -52,7 +53,9 @@ def uninstall(config_path: Path | None, dry_run: bool, force: bool) -> None:
         return
     outcome = "Uninstalled" if was_installed else "No service was installed"
     click.echo(f"\n{outcome}. The program itself stays until you delete it.")
-    paths = node.paths
-    for path in (config, paths.state_dir, paths.run_dir, node.host.ours(f"{UNIT_FILE}.d")):
+    if to_pod:
+        click.echo("The settings and the state stay, since the chart's pod carries on with them.")
+    state = () if to_pod else (node.paths.state_dir, node.paths.run_dir)
+    for path in (config, *state, node.host.ours(f"{UNIT_FILE}.d")):
         if os.path.exists(path):
             click.echo(f"Left {path}, which may hold your own files.")

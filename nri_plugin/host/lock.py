@@ -22,3 +22,18 @@ def try_lock(directory: Path, *, shared: bool = False) -> bool:
         os.close(descriptor)
         return False
     return True
+
+
+def is_locked(directory: Path) -> bool:
+    """Whether another process has locked the directory. This keeps no lock, and makes nothing."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False

@@ -17,8 +17,10 @@ from nri_plugin.daemon.supervisor import readiness_file
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.systemd import command_line
+from nri_plugin.host.lock import is_locked
 from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
 from nri_plugin.setup.first_config import HEADER, config_text
+from nri_plugin.setup.ownership import has_pod, has_service
 from nri_plugin.setup.service_unit import Installation
 from nri_plugin.setup.systemctl import JOURNAL, RELOAD_COST, needs_reload, systemctl
 
@@ -70,9 +72,16 @@ def install_steps(node: NodeFacts, installation: Installation, unit: str) -> Ite
         if needs_reload(rewriting=rewriting):
             yield replace(_systemctl("daemon-reload"), cost=RELOAD_COST)
         yield _systemctl("enable", "--no-reload", UNIT)
+        if has_pod(host) and not has_service(host):
+            pods_run_dir = host.ours(Config().run_dir)
+            yield SetupStep(
+                "wait for the chart's pod to make way", partial(_await_unlocked, pods_run_dir)
+            )
         # Always, since the code may be new. A restart moves no container.
         yield _systemctl("restart", UNIT)
-        yield SetupStep("wait for the daemon to register", partial(_await, node.config.run_dir))
+        yield SetupStep(
+            "wait for the daemon to register", partial(_await_registration, node.config.run_dir)
+        )
 
 
 def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[SetupStep]:
@@ -81,18 +90,24 @@ def uninstall_steps(node: NodeFacts, installation: Installation) -> Iterator[Set
         # No reload follows: the stopped unit may stay listed until the next one, which is harmless.
         yield _systemctl("stop", UNIT)
         yield _systemctl("disable", "--no-reload", UNIT)
-    yield SetupStep("give back all cgroup settings", partial(_release, node))
+    if not (to_pod := passes_to_pod(node)):
+        yield SetupStep("give back all cgroup settings", partial(_release, node))
 
     link = host.entry(LINK)
     if link.is_symlink() and [os.readlink(link)] == command_line(host, UNIT)[:1]:
         yield SetupStep(f"remove {link}", link.unlink)
     config = node.installed_config
-    for directory in _own_directories(node, [config, *installation.directories]):
+    for directory in [] if to_pod else _own_directories(node, [config, *installation.directories]):
         yield SetupStep(f"remove {directory}", partial(shutil.rmtree, directory))
     if (text := host.text(str(host.theirs(config)))).startswith(HEADER):
         yield SetupStep(f"remove {config}", partial(_remove_config, config, text))
     if node.is_installed:
         yield SetupStep(f"remove {host.entry(UNIT_FILE)}", host.entry(UNIT_FILE).unlink)
+
+
+def passes_to_pod(node: NodeFacts) -> bool:
+    """Whether the chart's pod shares the service's state, and so carries on after an uninstall."""
+    return has_pod(node.host) and node.paths.run_dir == node.host.ours(Config().run_dir)
 
 
 def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
@@ -144,7 +159,15 @@ def _systemctl(*arguments: str) -> SetupStep:
     return SetupStep(f"run systemctl {' '.join(arguments)}", run)
 
 
-def _await(run_dir: Path) -> list[str]:
+def _await_unlocked(directory: Path) -> None:
+    deadline = time.monotonic() + REGISTRATION_SECONDS
+    while is_locked(directory):
+        if time.monotonic() > deadline:
+            raise UserError(f"{directory} is still locked; delete the chart's pod on this node")
+        time.sleep(0.2)
+
+
+def _await_registration(run_dir: Path) -> list[str]:
     deadline = time.monotonic() + REGISTRATION_SECONDS
     while time.monotonic() < deadline:
         with suppress(UserError):

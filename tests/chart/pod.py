@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from nri_plugin.config.schema import KEYS
 from nri_plugin.simulation.node import COMMAND
 from tests.daemon.support import wait_until
 
@@ -18,13 +19,17 @@ class ChartPod:
         self.config = self.readiness.with_name("config.yaml")
         for directory in (self.configs, self.readiness.parent):
             directory.mkdir()
-        self._base = json.loads(node.config_path.read_text())
+        settings = json.loads(node.config_path.read_text())
+        self.fixed = {key: settings.pop(key) for key in list(settings) if KEYS[key].needs_restart}
+        self._base = settings
         self.set_config("default")
-        node.daemon.command = self.command("supervise", f"--hold={node.state_dir}")
+        node.daemon.command = self.command(
+            "supervise", f"--configs={self.configs}", f"--hold={node.state_dir}"
+        )
         node.daemon.environment["NRI_CPUSET_READINESS"] = str(self.readiness)
 
     def command(self, name, *arguments):
-        return [*COMMAND, "chart", name, f"--configs={self.configs}", *arguments]
+        return [*COMMAND, "chart", name, f"--fixed={json.dumps(self.fixed)}", *arguments]
 
     def run(self, *command):
         environment = self.node.daemon.environment

@@ -9,7 +9,7 @@ from tests.trees import write_tree
 
 
 def written(chart):
-    Configs(chart.configs).write_for_node("default", chart.config)
+    Configs(chart.configs, chart.fixed).write_for_node("default", chart.config)
     return read_settings(chart.config)
 
 
@@ -57,6 +57,7 @@ def test_host_daemons_leave_exclusive_cpus(chart, kernel, settings, isolation):
     [
         pytest.param("--root-dir=/data/kubelet", "set the chart's kubeletRoot", id="elsewhere"),
         pytest.param("--config=/home/kubelet.yaml", "extraHostPaths", id="not mounted"),
+        pytest.param("--config-dir=/opt/kubelet.d", "/opt/kubelet.d.*extraHost", id="its drop-ins"),
     ],
 )
 def test_a_kubelet_that_the_pod_cannot_see_is_not_guessed_at(chart, flags, advice):
@@ -64,3 +65,12 @@ def test_a_kubelet_that_the_pod_cannot_see_is_not_guessed_at(chart, flags, advic
     (chart.node.host.root / "var/lib/kubelet/config.yaml").unlink(missing_ok=True)
     with pytest.raises(UserError, match=advice):
         written(chart)
+
+
+def test_nor_is_one_of_k3s(chart):
+    unit = {"etc/systemd/system/k3s.service": "ExecStart=/usr/local/bin/k3s server"}
+    write_tree(chart.node.host.root, unit)
+    with pytest.raises(UserError, match=r"/var/lib/rancher/k3s.*extraHostPaths"):
+        written(chart)
+    write_tree(chart.node.host.root, {"var/lib/rancher/k3s/agent/etc/kubelet.conf.d/0.conf": "{}"})
+    assert written(chart)

@@ -96,9 +96,14 @@ def test_the_daemons_stop_once_all_are_checked_and_a_node_that_is_down_is_left_o
     assert daemon_sets(cluster) == set()
 
 
-def test_a_node_that_does_not_finish_is_named(cluster, nodes):
+def test_a_node_that_does_not_finish_is_named_and_a_check_that_passed_at_last_is_not(
+    cluster, nodes
+):
     for node in nodes[:2]:
         reach(cluster, node, "Initialized")
+    tries = {"lastState": {"terminated": {"exitCode": 1}}, "state": {"terminated": {"exitCode": 0}}}
+    passed = {"initContainerStatuses": [{"name": "check", **tries}]}
+    cluster.call("PATCH", f"{CORE}/pods/{nodes[1]}/status", {"status": passed})
     reach(cluster, nodes[0], "Ready")
     with job(cluster, timeout=0) as process:
         assert process.wait(60) == 1

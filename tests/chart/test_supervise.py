@@ -85,6 +85,19 @@ def test_a_pod_stays_out_while_the_service_is_enabled_or_another_daemon_runs(cha
     chart.ready()
 
 
+def test_a_pod_makes_way_for_a_service_that_is_enabled_later(chart):
+    node = chart.node
+    node.daemon.start()
+    chart.ready()
+    pool = node.machine.online - node.run(make_pod("db", 2)).cpus()
+    link = chart.enable_service()
+    chart.says("has nri-cpuset.service enabled")
+    assert not node.port.connected
+    assert node.shared_cpus() == pool
+    link.unlink()
+    chart.ready()
+
+
 def test_a_changed_config_is_followed_and_a_bad_one_leaves_the_old_in_force(chart):
     node = chart.node
     node.daemon.start()
@@ -101,11 +114,6 @@ def test_a_changed_config_is_followed_and_a_bad_one_leaves_the_old_in_force(char
         chart.set_config("default", reservedSystemCPUs="0-3")
         wait_until(lambda: metric(node, "config_rejected") == 0)
     assert chart.daemon_pid() == daemon
-
-    sessions = node.port.sessions
-    chart.set_config("default", metricsAddress="off")
-    wait_until(lambda: node.port.sessions > sessions)
-    assert "only at a restart" not in node.daemon.log
 
 
 def test_the_nodes_label_chooses_the_config_at_the_start_and_later(in_cluster, cluster):

@@ -1,5 +1,7 @@
+import fcntl
 import os
 import socket
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -228,6 +230,47 @@ def test_a_service_that_does_not_come_up_is_an_error(tree, systemctl, monkeypatc
     assert result.exit_code == 1
     assert message in result.output
     assert "journalctl" in result.output
+
+
+@contextmanager
+def locked(directory):
+    """Hold a directory as the chart's supervisor holds `stateDir`, and its daemon `runDir`."""
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def test_uninstall_leaves_settings_and_state_to_the_charts_pod(tree, monkeypatch):
+    tree.write({"var/lib/nri-cpuset/history": "", "run/nri-cpuset/notes": ""})
+    before = tree.files()
+    assert tree.run("install").exit_code == 0
+    answers(monkeypatch, ACTIVE)
+    monkeypatch.setattr(uninstall, "exclusive_containers", lambda _: ["default/db/app"])
+    with locked(tree.root / "var/lib/nri-cpuset"):
+        result = tree.run("uninstall")
+    assert result.exit_code == 0, result.output
+    assert "the chart's pod" in result.output
+    assert tree.files() == before
+
+
+def test_install_starts_the_service_once_the_charts_pod_has_made_way(tree, systemctl, monkeypatch):
+    answers(monkeypatch, ACTIVE)
+    with locked(tree.root / "var/lib/nri-cpuset"), ExitStack() as its_daemon:
+        its_daemon.enter_context(locked(tree.root / "run/nri-cpuset"))
+        calls_meanwhile = []
+
+        def make_way(_seconds):
+            calls_meanwhile.extend(systemctl())
+            its_daemon.close()
+
+        monkeypatch.setattr(steps.time, "sleep", make_way)
+        assert tree.run("install").exit_code == 0
+    assert calls_meanwhile == ["enable --no-reload nri-cpuset.service"]
+    assert systemctl()[-1] == "restart nri-cpuset.service"
 
 
 def test_nothing_is_given_back_under_a_running_daemon(tree, monkeypatch):

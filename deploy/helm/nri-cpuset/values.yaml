@@ -64,6 +64,9 @@ resources:
   requests:
     cpu: 250m
     memory: 96Mi
+# Linux before 6.2 erases threads' own CPU masks at a resize. This gives the pod SYS_NICE, to put
+# them back. Turn it off if no node has such a kernel.
+restoreThreadMasks: true
 # Such as {type: spc_t}, on nodes that enforce SELinux.
 seLinuxOptions: {}
 maxUnavailable: 1

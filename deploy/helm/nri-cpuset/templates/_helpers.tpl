@@ -31,6 +31,11 @@ seccompProfile: {type: RuntimeDefault}
 capabilities: {drop: [ALL]}
 {{- end }}
 
+{{/* The annotation without which containerd's required_plugins holds a pod back in an outage. */}}
+{{- define "nri-cpuset.startsWithoutPlugin" -}}
+tolerate-missing-nri-plugins.noderesource.dev: "true"
+{{- end }}
+
 {{/* The variables that lead a container to the API server, if the usual ones do not. */}}
 {{- define "nri-cpuset.apiServer" -}}
 {{- if .Values.apiServer.host -}}
@@ -39,25 +44,25 @@ capabilities: {drop: [ALL]}
 {{- end }}
 {{- end }}
 
-{{/* The keys that the chart sets in every config, as YAML. A change of one needs a new pod. */}}
+{{/*
+The config keys that need a restart, as YAML. They go into the pod's spec, so a change of one is
+rolled out node by node. In the ConfigMap, a wrong one would reach every node at once.
+*/}}
 {{- define "nri-cpuset.fixedKeys" -}}
 {{- $host := .Values.metrics.host | default (.Values.podMonitor.enabled | ternary "0.0.0.0" "127.0.0.1") -}}
 hostRoot: /host
-{{- if .Values.scheduler.enabled }}
-publishTopology: true
-{{- end }}
 nriSocket: {{ print "/host" .Values.nriSocket | quote }}
 kubeletRoot: {{ .Values.kubeletRoot | quote }}
 metricsAddress: {{ printf (contains ":" $host | ternary "[%s]:%d" "%s:%d") $host (int .Values.metrics.port) | quote }}
 {{- end }}
 
-{{/* Every config in full, by name, as JSON. */}}
+{{/* Every config by name, without the fixed keys, as JSON. */}}
 {{- define "nri-cpuset.configs" -}}
 {{- $all := dict }}
-{{- $fixed := include "nri-cpuset.fixedKeys" . | fromYaml }}
+{{- $forScheduler := .Values.scheduler.enabled | ternary (dict "publishTopology" true) dict }}
 {{- range $name, $own := merge (dict "default" dict) .Values.configs }}
   {{- $config := dict }}
-  {{- range list $.Values.config $own $fixed }}
+  {{- range list $.Values.config $own $forScheduler }}
     {{- range $key, $value := . }}
       {{- $_ := set $config $key $value }}
     {{- end }}

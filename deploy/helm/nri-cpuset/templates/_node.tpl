@@ -17,11 +17,13 @@ securityContext:
   {{- end }}
 {{- end }}
 
-{{/* The pod's readiness is one line in a file, so that a failed probe's Event has the reason. */}}
-{{- define "nri-cpuset.readinessFile" -}}
+{{/* The variables of every container that acts on a node. */}}
+{{- define "nri-cpuset.nodeEnv" -}}
 - {name: NRI_CPUSET_READINESS, value: /etc/nri-cpuset/readiness}
+- {name: NRI_CPUSET_FIXED_KEYS, value: {{ include "nri-cpuset.fixedKeys" . | fromYaml | toJson | quote }}}
 {{- end }}
 
+{{/* The pod's readiness is one line in a file, so that a failed probe's Event has the reason. */}}
 {{- define "nri-cpuset.readinessProbe" -}}
 readinessProbe:
   exec:
@@ -41,7 +43,6 @@ create it if it is missing, and `m` if file systems come and go below it.
 {{- define "nri-cpuset.volumeMounts" -}}
 - {name: own, mountPath: /etc/nri-cpuset}
 - {name: tmp, mountPath: /tmp}
-- {name: configs, mountPath: /etc/nri-cpuset-configs, readOnly: true}
 {{- range $path, $flags := . }}
 - name: {{ include "nri-cpuset.volumeName" $path }}
   mountPath: {{ print "/host" $path | quote }}
@@ -52,12 +53,10 @@ create it if it is missing, and `m` if file systems come and go below it.
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ MAP). */}}
 {{- define "nri-cpuset.volumes" -}}
 - {name: own, emptyDir: {medium: Memory}}
 - {name: tmp, emptyDir: {medium: Memory}}
-- {name: configs, configMap: {name: {{ include "nri-cpuset.name" (first .) }}}}
-{{- range $path, $flags := last . }}
+{{- range $path, $flags := . }}
 - name: {{ include "nri-cpuset.volumeName" $path }}
   hostPath:
     path: {{ quote $path }}

@@ -1,7 +1,7 @@
 {{- $features := include "nri-cpuset.features" . | fromJson }}
 {{- $paths := dict }}
 {{- range .Values.extraHostPaths }}
-  {{- $_ := set $paths . "c" }}
+  {{- $_ := set $paths . "cm" }}
 {{- end }}
 {{- /* kubelet's and the runtime's settings, the machine, and the sockets. */}}
 {{- $_ := merge $paths (dict "/etc" "r" "/usr" "r" "/proc" "r" "/sys" "r" "/run/dbus" "c") }}
@@ -24,7 +24,7 @@
   {{- $_ := set $paths "/sys/devices/system/cpu" "w" }}
 {{- end }}
 {{- $security := include "nri-cpuset.unprivileged" . | fromYaml }}
-{{- $added := list }}
+{{- $added := .Values.restoreThreadMasks | ternary (list "SYS_NICE") list }}
 {{- if $features.quiet }}
   {{- /* For RPS. */}}
   {{- $added = append $added "NET_ADMIN" }}
@@ -59,9 +59,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       annotations:
-        checksum/fixed-keys: {{ include "nri-cpuset.fixedKeys" . | sha256sum | quote }}
-        # containerd's required_plugins must not keep the plugin itself from starting.
-        tolerate-missing-nri-plugins.noderesource.dev: "true"
+        {{- include "nri-cpuset.startsWithoutPlugin" . | nindent 8 }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -74,7 +72,7 @@ spec:
           args: [chart, supervise]
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            {{- include "nri-cpuset.readinessFile" . | nindent 12 }}
+            {{- include "nri-cpuset.nodeEnv" . | nindent 12 }}
             {{- include "nri-cpuset.apiServer" . | nindent 12 }}
           {{- if or .Values.podMonitor.enabled .Values.metrics.host }}
           ports: [{name: metrics, containerPort: {{ .Values.metrics.port }}}]
@@ -90,5 +88,9 @@ spec:
           resources: {{ toJson .Values.resources }}
           securityContext: {{ toJson $security }}
           terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts: {{- include "nri-cpuset.volumeMounts" $paths | nindent 12 }}
-      volumes: {{- include "nri-cpuset.volumes" (list . $paths) | nindent 8 }}
+          volumeMounts:
+            - {name: configs, mountPath: /etc/nri-cpuset-configs, readOnly: true}
+            {{- include "nri-cpuset.volumeMounts" $paths | nindent 12 }}
+      volumes:
+        - {name: configs, configMap: {name: {{ include "nri-cpuset.name" . }}}}
+        {{- include "nri-cpuset.volumes" $paths | nindent 8 }}

@@ -60,6 +60,7 @@ spec:
   template:
     metadata:
       labels: {{- include "nri-cpuset.selector" (list . "give-back") | nindent 8 }}
+      annotations: {{- include "nri-cpuset.startsWithoutPlugin" . | nindent 8 }}
     spec:
       {{- include "nri-cpuset.onEveryNode" . | nindent 6 }}
       automountServiceAccountToken: false
@@ -69,7 +70,7 @@ spec:
         - name: {{ $command }}
           {{- include "nri-cpuset.image" $ | nindent 10 }}
           args: [chart, {{ $command }}{{ if $.Values.removal.force }}, --force{{ end }}]
-          env: {{- include "nri-cpuset.readinessFile" $ | nindent 12 }}
+          env: {{- include "nri-cpuset.nodeEnv" $ | nindent 12 }}
           {{- if eq $list "containers" }}
           {{- include "nri-cpuset.readinessProbe" $ | nindent 10 }}
           {{- end }}
@@ -77,7 +78,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts: {{- include "nri-cpuset.volumeMounts" $paths | nindent 12 }}
       {{- end }}
-      volumes: {{- include "nri-cpuset.volumes" (list . $paths) | nindent 8 }}
+      volumes: {{- include "nri-cpuset.volumes" $paths | nindent 8 }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -87,9 +88,12 @@ metadata:
     helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
+  # Helm leaves a failed one, for its log.
+  ttlSecondsAfterFinished: 3600
   template:
     metadata:
       labels: {{- include "nri-cpuset.selector" (list . "removal") | nindent 8 }}
+      annotations: {{- include "nri-cpuset.startsWithoutPlugin" . | nindent 8 }}
     spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}-removal
