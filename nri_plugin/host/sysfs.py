@@ -48,7 +48,12 @@ def read_machine(host_root: Path) -> Machine:
         for cpu in core
     )
     name = _text(_at(host_root, "proc/sys/kernel/hostname")) or "host"
-    return Machine(name, cpus, _memory(host_root, node_dirs), _cpulist(f"{base}/isolated"))
+    return Machine(name, cpus, _memory(host_root, node_dirs), isolated_at_boot(host_root))
+
+
+def isolated_at_boot(host_root: Path) -> CpuSet:
+    """Return the CPUs of `isolcpus`, whatever the config's `isolatedCPUs` says."""
+    return _cpulist(f"{_at(host_root, _CPU)}/isolated")
 
 
 def present_cpus(host_root: Path) -> CpuSet:

@@ -166,8 +166,12 @@ def test_rps_is_trimmed_and_never_switched_on(host):
 
 
 @pytest.mark.parametrize("partition_first", [False, True])
-def test_no_write_lets_unbound_work_into_an_isolated_partition(host, partition_first):
-    before = host.snapshot()
+@pytest.mark.parametrize("isolated_cpus", ["", "7"], ids=["plain", "isolatedCPUs in the config"])
+def test_no_write_lets_unbound_work_into_an_isolated_partition(
+    host, partition_first, isolated_cpus
+):
+    before, was = host.snapshot(), host.machine
+    host.machine = Machine("test", was.cpus.values(), was.numa.values(), cpus(isolated_cpus))
     if not partition_first:
         host.tune(quiet("4"))
     host.isolate(cpus("7"))
@@ -176,6 +180,16 @@ def test_no_write_lets_unbound_work_into_an_isolated_partition(host, partition_f
     host.tune()
     assert host.unbound_cpus() == cpus("0-6")
     host.isolate(EMPTY)
+    host.tune()
+    assert host.snapshot() == before
+
+
+def test_cpus_isolated_at_boot_are_no_partition_to_wait_for(host):
+    host.write("sys/devices/system/cpu/isolated", "7")
+    host.write(f"{WORKQUEUE}_isolated", host.mask(cpus("7")))
+    host.crash()
+    before = host.snapshot()
+    host.tune(quiet("4"))
     host.tune()
     assert host.snapshot() == before
 

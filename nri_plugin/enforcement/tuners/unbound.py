@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.state import Unmet
+from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.tuners.tuner import Tuner
 from nri_plugin.host.kernelfile import format_mask, names_in, parse_mask, read_text
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.host.sysfs import isolated_at_boot
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _MASK = "cpumask"
 
@@ -41,13 +43,18 @@ class Workqueues(_Masks):
 
     kind, place, subject = "workqueues", "/sys/devices/virtual/workqueue", "the workqueues' CPUs"
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._isolated_at_boot = isolated_at_boot(config.host_root)
+        self._partitioned = EMPTY
+
     def names(self) -> Iterable[str]:
         return [_MASK] if self.targets.quiet else []
 
     def read_all(self, names: Iterable[str]) -> dict[str, str]:
         if not (found := super().read_all(names)):
             return {}
-        self._partitioned = self.cpus_in("cpumask_isolated") - self.targets.machine.isolated
+        self._partitioned = self.cpus_in("cpumask_isolated") - self._isolated_at_boot
         taken_out = self.cpus_in("cpumask_requested") & self._partitioned
         return {_MASK: format_mask(parse_mask(found[_MASK]) | taken_out, found[_MASK])}
 
