@@ -45,6 +45,7 @@ _INFINITY = 2**64 - 1
 _CALLS_AT_ONCE = 64
 """The bus allows a connection 128 unanswered calls."""
 _GIVE_UP_S = 30
+_DENIED = "org.freedesktop.DBus.Error.AccessDenied"
 _PODS = re.compile("|".join(["kubepods-", *(f"^{each.scope_prefix}" for each in PROFILES)]))
 _SET = re.compile(r"^AllowedCPUs=[0-9]", re.MULTILINE)
 _DROP_IN_DIRECTORIES = ("transient", "system.control")
@@ -92,6 +93,8 @@ class Systemd:
         self.running = (self._run / "system").is_dir()
         self._bus = host.ours("/run/dbus/system_bus_socket")
         self._private = self._run / "private"
+        self._bus_denies_us = False
+        """AppArmor does that to a pod, and logs each attempt."""
         self._socket: Path | None = None
         """The one that answered last."""
         self._connection: DBusConnection | None = None
@@ -172,14 +175,22 @@ class Systemd:
 
     async def _connect(self) -> DBusConnection:
         """Connect by the system bus or, as kubelet and runc do without one, to systemd itself."""
-        try:
-            socket, connection = self._bus, await open_dbus_connection(f"unix:path={self._bus}")
-        except (*_FAILURES, KeyError):  # The last is jeepney's word for a hang-up at `Hello`.
+        socket, connection = self._bus, await self._open_bus()
+        if connection is None:
             socket, connection = self._private, await _open_peer(self._private)
         if socket != self._socket:
             self._socket = socket
             log.info("setting cgroups through systemd, at %s", socket)
         return connection
+
+    async def _open_bus(self) -> DBusConnection | None:
+        if self._bus_denies_us and self._private.exists():
+            return None
+        try:
+            return await open_dbus_connection(f"unix:path={self._bus}")
+        except (*_FAILURES, KeyError) as error:  # KeyError is for a hang-up at `Hello`.
+            self._bus_denies_us = getattr(error, "name", "") == _DENIED
+            return None
 
     async def _set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
         # Not by jeepney's router, which raises KeyError for a call that a hang-up cuts short.

@@ -49,6 +49,8 @@ class StandInSystemd:
         """The `AllowedCPUs` that was last set on each unit."""
         self.hang_ups = 0
         """How many of the next calls end in a closed connection."""
+        self.denials: int | None = None
+        """Set this to 0 to have the bus refuse its clients, as AppArmor can, and count that."""
         self.responsive = threading.Event()
         self.responsive.set()
         self._root, self._cgroups = host.root, host.cgroups
@@ -138,6 +140,9 @@ class StandInSystemd:
         member = call.header.fields[HeaderFields.member]
         if member == "Hello" and socket_path == PRIVATE:
             return new_error(call, "org.freedesktop.DBus.Error.UnknownObject")
+        if member == "Hello" and self.denials is not None:
+            self.denials += 1
+            return new_error(call, "org.freedesktop.DBus.Error.AccessDenied")
         if member == "Hello":
             return new_method_return(call, "s", (":1.1",))
         self.responsive.wait()

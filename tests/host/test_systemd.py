@@ -1,8 +1,14 @@
+import asyncio
+
 import pytest
 
 from nri_plugin.allocation.settings import UNLIMITED, Setting
-from nri_plugin.host.systemd import properties
+from nri_plugin.config.paths import HostPaths
+from nri_plugin.host.systemd import Systemd, properties
+from nri_plugin.simulation.node import simulated_node
+from nri_plugin.simulation.systemd import BUS, PRIVATE, StandInSystemd
 from nri_plugin.topology.cpuset import CpuSet
+from tests.allocation.world import M16
 
 
 @pytest.mark.parametrize(
@@ -28,3 +34,17 @@ from nri_plugin.topology.cpuset import CpuSet
 )
 def test_properties(setting, expected):
     assert dict(properties(setting)) == expected
+
+
+def test_a_bus_that_denies_us_is_not_asked_again():
+    with simulated_node(M16, start=False) as node:
+        stand_in = StandInSystemd(node.host)
+        stand_in.denials = 0
+        stand_in.listen(BUS)
+        stand_in.listen(PRIVATE)
+
+        async def ask_thrice():
+            systemd = Systemd(HostPaths(node.host.root))
+            return [await systemd.version() for _ in range(3)]
+
+        assert (asyncio.run(ask_thrice()), stand_in.denials) == ([257] * 3, 1)
