@@ -47,6 +47,13 @@ groups:
         annotations:
           summary: "{{ $value }} containers on {{ $labels.instance }} go without nri-cpuset/{{ $labels.annotation }}."
           description: "`nri-cpuset status` says what the host does not do."
+      - alert: NriCpusetHostOnExclusiveCpus
+        expr: nri_cpuset_host_lent_cpus > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Host daemons on {{ $labels.instance }} stay on {{ $value }} exclusive CPUs.
+          description: They would starve on fewer. `nri-cpuset doctor` says how many to reserve.
       - alert: NriCpusetDrift
         expr: increase(nri_cpuset_drift_repairs_total[15m]) > 10
         labels: {severity: warning}

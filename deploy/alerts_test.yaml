@@ -84,6 +84,19 @@ tests:
             exp_annotations:
               summary: "2 containers on bad go without nri-cpuset/quiet."
               description: "`nri-cpuset status` says what the host does not do."
+  - name: host daemons that stay on exclusive CPUs alert, and a brief full node does not
+    interval: 1m
+    input_series:
+      - {series: 'nri_cpuset_host_lent_cpus{instance="bad"}', values: 2x20}
+      - {series: 'nri_cpuset_host_lent_cpus{instance="good"}', values: 0x12 2x8}
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: NriCpusetHostOnExclusiveCpus
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: "Host daemons on bad stay on 2 exclusive CPUs."
+              description: "They would starve on fewer. `nri-cpuset doctor` says how many to reserve."
   - name: repeated repairs alert, and a few do not
     interval: 1m
     input_series:
