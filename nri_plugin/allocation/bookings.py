@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from nri_plugin.allocation.books import Books, adjusted
+from nri_plugin.allocation.eligibility import why_shared
+from nri_plugin.allocation.memory_share import beyond_pod_limit, memory_to_book
 from nri_plugin.allocation.offers import accept, offer
-from nri_plugin.allocation.pod_level import memory_to_book
-from nri_plugin.allocation.state import Claim, Container
+from nri_plugin.allocation.state import Claim, Container, Pod
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
 
@@ -40,12 +42,52 @@ def follow_limit(books: Books, container: Container) -> None:
     claim, size = container.claim, container.spec.size
     if not (claim and claim.grant.booking and books.rules.policy.static_memory) or claim.pending:
         return
-    has = sum(each.memory for each in claim.grant.booking.values())
-    if has > size.memory > 0:
-        booking = _less(claim.grant.booking, has - size.memory)
-    else:
-        booking = _more(books, claim, memory_to_book(container, size) - has)
-    if booking != claim.grant.booking:
+    if size.memory:
+        _rebook(books, container, memory_to_book(books, container, size))
+
+
+def follow_limits(books: Books, pod: Pod) -> None:
+    """Do `follow_limit` for a pod. If its limit has fallen, the largest containers give way."""
+    if books.rules.policy.static_memory:
+        for container in sorted(pod.containers.values(), key=_rank, reverse=True):
+            follow_limit(books, container)
+
+
+@contextmanager
+def neighbours_giving_way(books: Books, newcomer: Container) -> Iterator[None]:
+    """Take from the bookings of larger neighbours what a new container needs of its pod's limit.
+
+    After the block, they get back what it has not booked.
+    """
+    pod, larger = newcomer.pod, []
+    if books.rules.policy.static_memory and pod.containers and not newcomer.grant.booking:
+        excess, rank = beyond_pod_limit(books, newcomer), _rank(newcomer)
+        neighbours = pod.containers.values() if excess else ()
+        larger = [each for each in neighbours if each.grant.memory > 1 and _rank(each) > rank]
+        for each in sorted(larger, key=_rank, reverse=True):
+            had = each.grant.memory
+            _rebook(books, each, had - excess)
+            excess -= had - each.grant.memory
+    try:
+        yield
+    finally:
+        for each in sorted(larger, key=_rank):
+            follow_limit(books, each)
+
+
+def _rank(container: Container) -> tuple[int, bool]:
+    """Rank a pod's containers: the lowest is the first to be charged its whole limit."""
+    size = container.spec.size
+    return size.memory, bool(why_shared(container, size))
+
+
+def _rebook(books: Books, container: Container, memory: int) -> None:
+    """Charge a container so much, as far as its nodes have room. One byte keeps it in the books."""
+    claim = container.claim
+    assert claim
+    missing = max(memory, 1) - claim.grant.memory
+    booking = _less(claim.grant.booking, -missing) if missing < 0 else _more(books, claim, missing)
+    if booking != claim.grant.booking and not claim.pending:
         books.assign(container.pod, claim, container, claim.grant._replace(booking=booking))
 
 

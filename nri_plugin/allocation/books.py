@@ -248,9 +248,9 @@ class Books:
             pod.cpus &= self.taken
         elif self.holds.pop(claim, None):
             self.held -= claim.grant.cpus
-        self._charge(booked(claim), -1)
+        self._charge(pod, booked(claim), -1)
         claim.container, claim.grant, claim.pending = container, grant, pending
-        self._charge(booked(claim), +1)
+        self._charge(pod, booked(claim), +1)
         if claim.keep:
             claim.keep &= grant.cpus
         pod.claims[claim.name] = claim
@@ -287,8 +287,9 @@ class Books:
         self.used = adjusted(adjusted(self.used, pod.hugepages, -1), booking, +1)
         pod.hugepages = booking
 
-    def _charge(self, grant: Grant, sign: int) -> None:
+    def _charge(self, pod: Pod, grant: Grant, sign: int) -> None:
         if grant.booking:
+            pod.booked_memory += sign * grant.memory
             self.used = adjusted(self.used, grant.booking, sign)
         if grant.mems:
             self.memory_groups[grant.mems] += sign
@@ -319,6 +320,7 @@ class Books:
             rest = {n: replace(c, container=copy(c.container)) for n, c in own.claims.items()}
             mine.claims = rest | mine.claims
             mine.within, mine.hugepages = own.within, own.hugepages
+            mine.booked_memory = own.booked_memory
         return trial
 
     def emptied(self) -> Books:
@@ -339,7 +341,7 @@ def booked(claim: Claim) -> Grant:
     """Return the grant whose memory counts, which during a resize is the larger."""
     if claim.pending is None or not claim.pending.grant.booking:
         return claim.grant
-    return max(claim.target, claim.grant, key=lambda g: sum(r.memory for r in g.booking.values()))
+    return max(claim.target, claim.grant, key=lambda grant: grant.memory)
 
 
 def adjusted(used: Booking, booking: Booking, sign: int) -> dict[int, Resources]:

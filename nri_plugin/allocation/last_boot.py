@@ -56,6 +56,7 @@ def welcome_back(books: Books, pod: Pod) -> None:
     """Give a pod the holds that were kept for it, if any were."""
     if expected := books.expected.pop(pod.spec.uid, None):
         pod.inits = expected.inits
+        pod.booked_memory += sum(claim.grant.memory for claim in expected.claims.values())
         for claim in list(expected.claims.values()):
             books.assign(pod, claim, None, claim.grant)
 

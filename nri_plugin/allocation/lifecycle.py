@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nri_plugin.allocation import inits, pod_level, shaping
 from nri_plugin.allocation.annotations import read_pod_options
-from nri_plugin.allocation.bookings import follow_limit
+from nri_plugin.allocation.bookings import follow_limit, neighbours_giving_way
 from nri_plugin.allocation.books import Books, Overwrite
 from nri_plugin.allocation.eligibility import wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
@@ -96,13 +96,15 @@ def _grant(books: Books, container: Container, hints: DeviceHints, *, returning:
     if claim.planned and (rest := _rest_for_inits(pod, spec)):
         books.drop(pod, rest)
     _judge_size(books, container, claim, returning=returning)
-    made, shortfall = _offer(books, container, hints, hold, stopped)
-
-    if first_run:
-        inits.finish_inits(books, pod, stopped, spec.name)
-    if not claim.keep <= made.grant.cpus:
-        claim.keep = EMPTY
-    accept(books, container, made)
+    if spec.hugepages is not None and not (pod.shape or claim.planned):
+        _note_own_pages(books, container, claim)
+    with neighbours_giving_way(books, container):
+        made, shortfall = _offer(books, container, hints, hold, stopped)
+        if first_run:
+            inits.finish_inits(books, pod, stopped, spec.name)
+        if not claim.keep <= made.grant.cpus:
+            claim.keep = EMPTY
+        accept(books, container, made)
     pod_level.note_size(books, pod, claim, spec)
     if pod.shape:
         shaping.take_total(books, pod)
@@ -128,12 +130,21 @@ def _judge_size(books: Books, container: Container, claim: Claim, *, returning: 
         own_memory = spec.size.memory < pod.spec.total.memory
         if container.successor and claim.sizing is not Sizing.OWN and own_memory:
             claim.sizing, claim.millicpus = Sizing.OWN, 0
-        if not container.successor and pod_level.inherits_unseen_limit(container):
+        unseen_limit = not container.successor and pod_level.inherits_unseen_limit(container)
+        if unseen_limit or spec.bare_sidecar:
             claim.sizing = Sizing.INHERITED
         if pod.containers:
             # One that was taken for an init container has only crashed, and a debugger has come.
             favourite = container if returning else None
             take_back_guesses(books, pod, [*pod.containers.values(), container], favourite)
+
+
+def _note_own_pages(books: Books, container: Container, claim: Claim) -> None:
+    """Keep the huge pages that the runtime shows at a creation, since a resize erases them."""
+    pod, claim.hugepages = container.pod, container.hugepages
+    unshared = (each.hugepages is not None for each in pod.containers.values())
+    if claim.hugepages and pod.hugepages and all(unshared):
+        books.book_hugepages(pod, {})  # They were an init container's.
 
 
 def _rest_without_plan(pod: Pod, spec: ContainerSpec) -> Claim | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nri_plugin.allocation import lifecycle
-from nri_plugin.allocation.bookings import follow_limit
+from nri_plugin.allocation.bookings import follow_limits
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.last_boot import give_up_waiting
@@ -50,8 +50,7 @@ def catch_missed_events(books: Books, pod: Pod) -> None:
         for container in list(pod.containers.values()):
             if probe.has_exited(container):
                 lifecycle.stop(books, container.spec.id)
-            else:
-                follow_limit(books, container)
+        follow_limits(books, pod)
 
 
 def _has_ended(books: Books, pod: Pod) -> bool:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Kind
-from nri_plugin.allocation.pod_level import memory_to_book
+from nri_plugin.allocation.memory_share import memory_to_book
 from nri_plugin.allocation.question import Offer, Question
 from nri_plugin.allocation.state import (
     NO_GRANT,
@@ -46,7 +46,7 @@ def offer(
     """
     running = container.spec.id in books.containers
     bound = container.policy.static_memory and (
-        memory_to_book(container, size) == size.memory or container.hugepages
+        not size.memory or container.hugepages or memory_to_book(books, container, size)
     )
     if not (count or bound):
         return Offer(Grant(mems=start.mems) if running and start.mems else NO_GRANT)

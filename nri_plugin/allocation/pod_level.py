@@ -7,12 +7,12 @@ so where they seem to, those that show the whole total have inherited it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.state import Claim, Container, Pod, Sizing
-from nri_plugin.allocation.workload import ContainerSpec, Size
+from nri_plugin.allocation.workload import ContainerSpec
 
 
 def note_size(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) -> None:
@@ -91,17 +91,6 @@ def beyond_total(books: Books, pod: Pod, containers: Iterable[Container]) -> lis
             doubted.append(each)
             left -= _asks(each)
     return doubted
-
-
-def memory_to_book(container: Container, size: Size) -> int:
-    """Return none for a container that only shows its pod's memory limit, beside others."""
-    pod, claim = container.pod, container.claim
-    if not claim or not 0 < pod.spec.total.memory <= size.memory:
-        return size.memory
-    others = (each for each in pod.containers.values() if each is not container)
-    shared = any(each.grant.booking and each.spec.size.memory == size.memory for each in others)
-    inherits = claim.sizing is not Sizing.OWN or (shared and size.memory == pod.spec.total.memory)
-    return 0 if inherits else size.memory
 
 
 def _ahead(pod: Pod, containers: Sequence[Container]) -> list[Container]:
@@ -202,6 +191,21 @@ def inherits_unseen_limit(container: Container) -> bool:
         return False
     after_init = any(c.millicpus == pod.millicpus for c in pod.claims.values() if not c.container)
     return 0 < size.millicpus < pod.millicpus and not after_init
+
+
+def is_stuck_on_total(pod: Pod, spec: ContainerSpec) -> bool:
+    """Whether a container that shows its pod's whole total is the only one to have been refused."""
+    shown = spec.size.millicpus, spec.size.memory
+    alone = pod.refused.keys() == {spec.name} and spec.name not in pod.claims
+    return alone and shown == (pod.millicpus, pod.spec.total.memory)
+
+
+def holds_up_others(pod: Pod, name: str, lasting: Collection[str]) -> bool:
+    """Whether a refused container is a sidecar, given the names of all but init containers.
+
+    After a refused app container, kubelet would have tried the next.
+    """
+    return name in lasting and any(each != name and each not in pod.claims for each in lasting)
 
 
 def _traits(container: Container) -> tuple[bool, int]:

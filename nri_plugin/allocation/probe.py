@@ -40,8 +40,8 @@ class Probe(Protocol):
     def quota_of(self, owner: ContainerSpec | PodSpec) -> int:
         """Return the CPU quota on a container's or a pod's cgroup, or 0."""
 
-    def memory_of(self, container: ContainerSpec) -> int:
-        """Return the memory limit on the container's cgroup, or 0."""
+    def memory_of(self, owner: ContainerSpec | PodSpec) -> int:
+        """Return the memory limit on a container's or a pod's cgroup, or 0."""
 
     def pod_total(self, pod: PodSpec) -> range:
         """Return the totals, in millicpus, that fit the pod's cgroup; none if it does not tell."""

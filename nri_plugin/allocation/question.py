@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.annotations import opts_any_out
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.pod_level import memory_to_book
+from nri_plugin.allocation.memory_share import memory_to_book
 from nri_plugin.allocation.room import count_unbooked_pages, held_for_others, room_for
 from nri_plugin.allocation.shaping import peak_request
 from nri_plugin.allocation.state import NO_GRANT, Claim, Container, Grant
@@ -82,7 +82,7 @@ class Question:
 
     def _request(self) -> Request:
         start, localities = self.start, self.container.localities
-        memory = memory_to_book(self.container, self.size)
+        memory = memory_to_book(self.books, self.container, self.size)
         return Request(self.count, memory, {}, localities, start.mems, EMPTY, start.booking)
 
     def _ask(self, request: Request, room: Room, policy: Policy) -> Placement:

@@ -34,6 +34,8 @@ class RuntimeProfile(NamedTuple):
     """Whether it still knows a container's present size after its own restart."""
     reports_refused: bool = True
     """Whether a creation that a plugin refuses is followed by a stop and a removal."""
+    shows_hugepages: bool = False
+    """Whether, by default, a container's spec has its limits on huge pages."""
 
 
 CONTAINERD = RuntimeProfile("containerd", "cri-containerd-")
@@ -46,6 +48,7 @@ CRI_O = RuntimeProfile(
     whole_updates=False,
     keeps_updates=False,
     reports_refused=False,
+    shows_hugepages=True,
 )
 """From CRI-O's source. It has run only against the stand-in."""
 

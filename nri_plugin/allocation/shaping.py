@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nri_plugin.allocation.annotations import Exclusive, read_running_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.pod_level import measure_total
@@ -69,17 +71,20 @@ def peak_request(books: Books, pod: Pod, request: Request) -> Request:
 
 def _peak(books: Books, pod: Pod) -> Resources:
     assert pod.shape
+    total = pod.shape.memory
 
     def need(each: ContainerShape) -> Resources:
         exclusive = _wants_cpus(books, pod, each) and _sizing(books, pod, each) is Sizing.OWN
-        memory = 0 if each.inherits else each.size.memory
+        unbooked = each.inherits and not exclusive and each.size.memory >= total
+        memory = 0 if unbooked else each.size.memory
         return Resources(each.size.millicpus if exclusive else 0, memory, each.hugepages)
 
     needs = [(need(each), each.role) for each in pod.shape.containers]
-    return pod_need(
+    peak = pod_need(
         [(amounts, role is Role.SIDECAR) for amounts, role in needs if role is not Role.APP],
         [amounts for amounts, role in needs if role is Role.APP],
     )
+    return replace(peak, memory=min(peak.memory, total))
 
 
 def _sizing(books: Books, pod: Pod, container: ContainerShape) -> Sizing:

@@ -43,6 +43,11 @@ class Grant(NamedTuple):
     def active(self) -> CpuSet:
         return self.cpus - self.idle if self.idle else self.cpus
 
+    @property
+    def memory(self) -> int:
+        """The bytes that are booked, on all nodes together."""
+        return sum(each.memory for each in self.booking.values())
+
     def with_cpus(self, cpus: CpuSet) -> Grant:
         """Return the grant with these CPUs. Old ones keep their place, and new ones come last."""
         portions = [portion & cpus for portion in self.order]
@@ -128,7 +133,7 @@ class Claim:
     planned: bool = False
     """A hold for a container of a pod that is starting. No other pod may take it."""
     hugepages: Mapping[str, int] | None = None
-    """Its own share of the pod's huge pages, which only the pod's shape tells."""
+    """Its own share of the pod's huge pages, if the shape or the container's creation told it."""
 
     @property
     def unused(self) -> bool:
@@ -253,7 +258,11 @@ class Container:
         """Its own huge pages, or None if only its pod's total is known."""
         if self.claim and self.claim.hugepages is not None:
             return self.claim.hugepages
-        return self.spec.hugepages if self.spec.hugepages or not self.pod.spec.hugepages else None
+        own, total = self.spec.hugepages, self.pod.spec.hugepages
+        if not total:
+            return own or {}
+        # With pod-level resources, each container that has no limit of its own shows the total.
+        return None if own == total else own
 
     def override_spec(self) -> None:
         if self.spec_state is SpecState.AGREES:
@@ -297,6 +306,8 @@ class Pod:
     refused: dict[str, StandingRefusal] = field(default_factory=dict)
     cpus: CpuSet = EMPTY
     """The exclusive CPUs of its live containers."""
+    booked_memory: int = 0
+    """For all of its claims."""
     shape: PodShape | None = None
     """As it was at the latest creation of a container, if the API told it."""
     peak: Resources | None = None

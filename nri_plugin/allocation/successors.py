@@ -7,6 +7,7 @@ from contextlib import suppress
 from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.eligibility import most_cpus
+from nri_plugin.allocation.memory_share import memory_to_book
 from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.question import Offer
 from nri_plugin.allocation.room import held_for_others
@@ -43,9 +44,9 @@ def offer_to_successor(books: Books, container: Container, hold: Claim, count: i
 def _offer_as_planned(books: Books, container: Container, hold: Claim, count: int) -> Offer:
     """Offer what was set aside, unless the container's size or its devices have proved it wrong."""
     size, grant = container.spec.size, hold.grant
-    memory = sum(each.memory for each in grant.booking.values())
-    fits = len(grant.cpus) == count and memory in (0, size.memory) and not hold.broken
-    fits = fits and grant.cpus <= books.grantable
+    fits = len(grant.cpus) == count and grant.cpus <= books.grantable and not hold.broken
+    if grant.memory not in (0, size.memory):
+        fits = fits and memory_to_book(books, container, size) <= grant.memory < size.memory
     nodes = books.rules.machine.nodes_of(grant.cpus) or grant.mems
     if fits and not (nodes and container.localities):
         return Offer(grant, hold.why)

@@ -139,7 +139,14 @@ def _try_out(
             lifecycle.stop(trial, wanted.id)
     trial.end_step()
     trial.grantable = books.grantable
-    return PodPlan(planned, trial)
+    return PodPlan(list(map(_as_it_ends, planned)), trial)
+
+
+def _as_it_ends(planned: Planned) -> Planned:
+    """Take a container's final grant: a later one may have taken over some of its booking."""
+    if planned.container and planned.shape.role is not Role.INIT:
+        return planned._replace(grant=planned.container.grant)
+    return planned
 
 
 def _cpus_at_peak(plan: PodPlan) -> CpuSet:

@@ -110,6 +110,7 @@ class PodSpec:
     """As it was when the sandbox was made: a resize does not update it."""
     overhead_quota: int = 0
     overhead_millicpus: int = 0
+    overhead_memory: int = 0
     hugepages: Mapping[str, int] = field(default_factory=dict)
     """The total of its containers, from its cgroup."""
 
@@ -132,8 +133,8 @@ class ContainerSpec:
     cpus: CpuSet = EMPTY
     """The cpuset in the runtime's own spec, which returns with every update."""
     mems: NodeSet = EMPTY
-    hugepages: Mapping[str, int] = field(default_factory=dict)
-    """Usually hidden by containerd."""
+    hugepages: Mapping[str, int] | None = None
+    """None where the runtime hides them, as containerd does by default."""
     devices: tuple[Device, ...] = ()
     """In the books only for `own-interrupts`: a privileged container has hundreds."""
     hooked: bool = False
@@ -143,6 +144,8 @@ class ContainerSpec:
 
     Its size is then its CPU limit, or 0 on a node where kubelet sends none.
     """
+    bare_sidecar: bool = False
+    """It is known to be a sidecar that only shows its pod's total."""
 
 
 class DeviceHints(NamedTuple):

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from nri_plugin.allocation import lifecycle, recovery, resize
+from nri_plugin.allocation import lifecycle, pod_level, recovery, resize
 from nri_plugin.allocation.annotations import near_names
 from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.outcome import Outcome
@@ -126,6 +126,7 @@ class Handlers:
         shape = None
         if pod.qos is Qos.GUARANTEED:
             shape = await self._pods.shape(pod.uid, self._timeout * _FOR_SHAPE)
+            spec.bare_sidecar = not shape and await self._is_bare_sidecar(pod, spec)
         if shape and needs_plan(engine.books, pod, shape, spec.name):
             hints = await self._hints_for_pod(pod, spec, shape)
         else:
@@ -136,6 +137,14 @@ class Handlers:
         notices = mount_source(engine.config, engine.books.containers[spec.id])
         await self._before_updates(outcome)
         return messages.creation_reply(setting, notices, outcome.updates)
+
+    async def _is_bare_sidecar(self, pod_spec: PodSpec, spec: ContainerSpec) -> bool:
+        """Whether this is a sidecar without resources, which was refused for its pod's total."""
+        pod = self._engine.books.pods.get(pod_spec.uid)
+        if not (pod and pod.refused and pod_level.is_stuck_on_total(pod, spec)):
+            return False
+        names = await self._locator.container_names(pod_spec, self._timeout * _FOR_SHAPE)
+        return pod_level.holds_up_others(pod, spec.name, names)
 
     async def _start(self, event: EventMessage) -> bytes:
         if container := self._find_or_adopt(event, Phase.STARTING):

@@ -31,6 +31,7 @@ from nri_plugin.devices.owned import OwnedDevices
 from nri_plugin.kube.resource_slices import ResourceSlices
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Reason, Refusal
+from nri_plugin.protos.podresources_pb2 import PodResources
 
 # How long after asking a kubelet without devices may still surprise us. Making the sandbox
 # usually takes longer, so nothing waits.
@@ -144,6 +145,14 @@ class Locator:
         localities += self._share(await self._dra.wait(pod, deadline), _KUBELET, container)
         return DeviceHints(localities, "; ".join(unknown))
 
+    async def container_names(self, pod: PodSpec, timeout: float) -> list[str]:
+        """List a pod's sidecars and app containers, if kubelet tells them within the timeout."""
+        with suppress(TimeoutError, Unanswered):
+            async with asyncio.timeout(timeout):
+                names = await self._assignments.listed(pod, _container_names)
+                return names or []
+        return []
+
     def forget(self, pod: PodSpec) -> None:
         # What is still running ends by itself, and `find` may be waiting for it.
         self._pods.pop(pod.uid, None)
@@ -195,6 +204,10 @@ class Locator:
         """
         own = question is _KUBELET and self.config.policy.scope is not Scope.POD
         return answer.get(container.name if own else WHOLE_POD, ())
+
+
+def _container_names(pod: PodResources) -> list[str]:
+    return [each.name for each in pod.containers]
 
 
 def _drop_if_failed(lookups: dict[_Question, _Lookup], question: _Question) -> None:

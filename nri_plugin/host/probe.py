@@ -100,9 +100,9 @@ class HostProbe:
         found = self._cgroups[owner.cgroup].quota if owner.cgroup else None
         return max(found[0], 0) if found else 0
 
-    def memory_of(self, container: ContainerSpec) -> int:
-        limit = read_text(f"{self._cgroups.mount}/{container.cgroup}/memory.max") or ""
-        return int(limit) if container.cgroup and limit.isdecimal() else 0
+    def memory_of(self, owner: ContainerSpec | PodSpec) -> int:
+        limit = read_text(f"{self._cgroups.mount}/{owner.cgroup}/memory.max") or ""
+        return int(limit) if owner.cgroup and limit.isdecimal() else 0
 
     def pod_total(self, pod: PodSpec) -> range:
         text = (self._cgroups[pod.cgroup].weight if pod.cgroup else None) or ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nri_plugin.allocation.shape import ContainerShape, PodShape
+from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
 from nri_plugin.manifests.cri import container_resources
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.nri.messages import size_of
@@ -10,9 +10,25 @@ from nri_plugin.placement.resources import HUGEPAGES
 
 
 def shape_of(pod: PodManifest) -> PodShape:
-    containers = tuple(_container(pod, each) for each in pod.containers)
+    containers = [_container(pod, each) for each in pod.containers]
+    for name, amount in pod.limits.scalars.items():
+        if name.startswith(HUGEPAGES):
+            _add_pod_level_pages(containers, name, amount)
     total = pod.total_requests
-    return PodShape(containers, total.millicpus, total.memory)
+    return PodShape(tuple(containers), total.millicpus, total.memory)
+
+
+def _add_pod_level_pages(containers: list[ContainerShape], name: str, total: int) -> None:
+    """Give the pages that no container has as its own to the one that is likeliest to use them.
+
+    kubelet lets each container without a limit of its own use them.
+    """
+    lasting = [each for each in containers if each.role is not Role.INIT]
+    spare = total - sum(each.hugepages.get(name, 0) for each in lasting)
+    if spare > 0 and (users := [each for each in lasting if name not in each.hugepages]):
+        user = min(users, key=lambda c: (c.role is not Role.APP, c.inherits, -c.size.whole_cpus))
+        pages = {**user.hugepages, name: spare}
+        containers[containers.index(user)] = user._replace(hugepages=pages)
 
 
 def _container(pod: PodManifest, container: ContainerManifest) -> ContainerShape:

@@ -65,6 +65,7 @@ def pod_spec(pod: nri_pb2.PodSandbox) -> PodSpec:
     total = size_of(linux.pod_resources)
     spec = PodSpec(pod_uid(pod), pod.namespace, pod.name, pod.id, qos, cgroup, annotations, total)
     spec.overhead_quota, spec.overhead_millicpus = overhead.quota, overhead.millicpus
+    spec.overhead_memory = overhead.memory
     return spec
 
 
@@ -87,7 +88,9 @@ def container_spec(container: nri_pb2.Container, pod: PodSpec, phase: Phase) -> 
         if cpu.mems:
             spec.mems = CpuSet.parse_or_empty(cpu.mems)
         if resources.hugepage_limits:
-            spec.hugepages = _hugepages(resources.hugepage_limits)
+            # kubelet sends limits of 0 with every resize, whatever the container has.
+            pages = _hugepages(resources.hugepage_limits)
+            spec.hugepages = pages if pages or phase is Phase.CREATED else None
         if linux.devices:
             spec.devices = tuple(Device(d.type, d.major, d.minor, d.path) for d in linux.devices)
     return spec

@@ -20,7 +20,7 @@ from nri_plugin.manifests.cri import (
     pod_sandbox,
 )
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest, overlaid
-from nri_plugin.placement.resources import NOTHING, Resources
+from nri_plugin.placement.resources import NOTHING, Resources, hugepage_name
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.simulation.cgroups import kernel_page_size
 from nri_plugin.simulation.plugin_port import Refused
@@ -137,6 +137,10 @@ class Pod:
         wanted = self._ephemeral.get(name) or self.manifest.container(name)
         resources = container_resources(self.manifest, wanted, self._cfs)
         resources.cpu.cpus = str(cpus)
+        limits = overlaid(self.manifest.limits, wanted.limits)
+        for size in self._cgroups.page_sizes if self._runtime.profile.shows_hugepages else ():
+            limit = limits.amount(hugepage_name(size))
+            resources.hugepage_limits.add(page_size=kernel_page_size(size), limit=limit)
         restarts = self._restarts.get(name, 0)
         container = self._runtime.begin_create(
             self.sandbox, name, resources, restarts, self._devices.get(name, ())

@@ -165,6 +165,7 @@ class Runtime:
         nested = self._has_sub_cgroups and not sandbox.gvisor
         container = Container(message, sandbox, scope, f"{scope}/{SUB_CGROUP}" if nested else scope)
         messages.overlay(container.spec, resources)
+        container.spec.hugepage_limits.extend(resources.hugepage_limits)
         with self.port.turn():
             try:
                 payload = self._send(NriEvent.CreateContainer, sandbox, container)

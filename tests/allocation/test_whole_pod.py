@@ -25,6 +25,8 @@ class Shaped(World):
         shape = self.shapes[manifest.name] = shape_of(manifest)
         pod = self.pod(manifest.name, shape.millicpus / 1000, **annotations)
         pod.total = pod.total._replace(memory=manifest.total_limits.memory)
+        if manifest.limits:
+            self.memory_limits[pod.cgroup] = manifest.limits.memory
         return shape
 
     def start(self, pod, name, **options):
@@ -530,3 +532,34 @@ def test_a_resize_that_kubelet_has_not_granted_is_not_in_the_pods_total():
     world.stop("a/two")
     world.run("a/two", 2)
     assert world.books.pods["a"].millicpus == 4000
+
+
+def test_pod_level_huge_pages_go_with_the_exclusive_container():
+    numa = [replace(node, hugepages={2 * MI: 100 * node.id}) for node in M32.numa.values()]
+    machine = Machine("", M32.cpus.values(), numa)
+    world = Shaped(rules(machine, topology="single-numa-node", static_memory=True))
+    manifest = make_pod("a", {"side": None, "app": 2}, pod_cpus=4)
+    whole = replace(manifest.limits, scalars={"hugepages-2Mi": 128 * MI})
+    world.start_all(replace(manifest, requests=whole, limits=whole))
+    assert str(world.container("a").grant.mems) == "1"
+    assert world.books.used[1].scalars == whole.scalars
+
+
+@pytest.mark.parametrize("scope", list(Scope))
+@pytest.mark.parametrize(
+    "limits", [(0, 0, 0), (0, 0.7, 0), (0.1, 0, 0.1), (0.7, 0.7, 0.7)], ids=str
+)
+def test_containers_that_share_their_pods_memory_need_it_only_once(scope, limits):
+    world = Shaped(rules(M32, topology="single-numa-node", scope=scope, static_memory=True))
+    node = M32.numa[0].memory_bytes
+    world.run("other", 2, node)
+    manifest = make_pod("a", {"one": 2, "two": 2}, sidecars={"mesh": 0.5}, memory=0, pod_cpus=6)
+    containers = tuple(
+        replace(each, limits=replace(each.limits, memory=int(share * node)))
+        for each, share in zip(manifest.containers, limits, strict=True)
+    )
+    whole = replace(manifest.limits, memory=node * 3 // 4)
+    world.start_all(replace(manifest, containers=containers, requests=whole, limits=whole))
+    world.wait(3)
+    assert world.exclusive("a") == {"one": 2, "two": 2}
+    assert world.books.used[1].memory == pytest.approx(whole.memory, abs=3)

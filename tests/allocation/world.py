@@ -68,6 +68,8 @@ class World:
         """By pod, what the API would tell."""
         self.totals = {}
         """By pod, the millicpus that its cgroup shows, if it shows any."""
+        self.memory_limits = {}
+        """By cgroup."""
         self.run_dir = Path(tempfile.mkdtemp(prefix="nri-world-"))
         weakref.finalize(self, shutil.rmtree, self.run_dir, ignore_errors=True)
         self.config = Config(run_dir=self.run_dir, host_isolation=HostIsolation.NONE)
@@ -98,8 +100,8 @@ class World:
     def wall_time(self):
         return self.clock + self.wall_offset
 
-    def memory_of(self, container):
-        return 0
+    def memory_of(self, owner):
+        return self.memory_limits.get(owner.cgroup, 0)
 
     def pod_total(self, pod):
         total = self.totals.get(pod.uid)

@@ -1,10 +1,15 @@
 """The memory books match the machine, and a pod is not judged one container at a time."""
 
+import json
 import signal
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
+from nri_plugin.manifests.pod import ContainerManifest, PodManifest
+from nri_plugin.placement.resources import Resources
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.machine import Machine
 from tests.allocation.world import M32, MI, cpus
@@ -201,3 +206,86 @@ def test_a_pods_memory_is_booked_once_however_many_inherit_it(make_node, shape):
     pod.debug()
     assert not pod.refusals
     assert not node.run(make_pod("b", 2, memory=55 * GI)).refusals
+
+
+def sharing_memory(total, containers, pod_cpus=8, pages=None):
+    """A pod with pod-level memory. Each container has its CPUs, and a limit in GiB or None."""
+    own = (
+        ContainerManifest(
+            name,
+            Resources(round(count * 1000), MI if limit else 0),
+            Resources(round(count * 1000), (limit or 0) * GI),
+        )
+        for name, (count, limit) in containers.items()
+    )
+    whole = Resources(pod_cpus * 1000, total * GI, pages or {})
+    return PodManifest("a", tuple(own), requests=whole, limits=whole)
+
+
+SHARING = [
+    pytest.param({"side": (0.5, None), "app": (2, 25)}, id="a shared one inherits it first"),
+    pytest.param({"app": (2, 25), "side": (0.5, None)}, id="or second"),
+    pytest.param({"app": (2, None), "side": (0.5, 10)}, id="an exclusive one inherits it first"),
+    pytest.param({"side": (0.5, 10), "app": (2, None)}, id="or second too"),
+    pytest.param({"side": (0.5, None), "app": (2, None)}, id="both inherit it"),
+    pytest.param(dict.fromkeys(("app", "b", "c", "d", "e"), (1, 29)), id="limits add up to more"),
+]
+
+
+def booked(node):
+    """In GiB, by container. A booking has at least one byte."""
+    with closing(sqlite3.connect(node.run_dir / "state.db")) as store:
+        records = [json.loads(each) for (each,) in store.execute("SELECT record FROM pods")]
+    return {
+        name: round(sum(memory for memory, _ in claim["grant"].get("booking", {}).values()) / GI)
+        for record in records
+        for name, claim in record["claims"].items()
+    }
+
+
+@pytest.mark.parametrize("containers", SHARING)
+def test_a_pod_is_never_charged_more_than_its_total(make_node, containers):
+    node = make_node(BIG, STATIC | STRICT)
+    pod = node.run(sharing_memory(30, containers))
+    assert not pod.refusals
+    before = booked(node)
+    assert sum(before.values()) <= 30
+    assert before["app"] >= 20
+    pod.restart()
+    node.daemon.restart()
+    assert booked(node) == before
+    assert pod.resize_pod(memory=40 * GI)
+    assert sum(booked(node).values()) <= 40
+    assert pod.resize_pod(memory=29 * GI)
+    wait_until(lambda: sum(booked(node).values()) <= 29)
+
+
+def test_a_container_that_is_refused_takes_no_booking_from_its_neighbour(make_node):
+    node = make_node(BIG, STATIC | STRICT)
+    pod = node.run(sharing_memory(30, {"app": (2, None), "big": (20, 10)}, pod_cpus=22))
+    assert (list(pod.refusals), booked(node)) == (["big"], {"app": 30})
+
+
+@pytest.mark.parametrize("cri_o", [False, True], ids=["hidden", "shown"])
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        pytest.param(make_pod("a", 2, sidecars={"side": 0.5}, scalars=PAGES), id="the app's"),
+        pytest.param(
+            make_pod("a", {"app": 2, "b": 2}, sidecars={"s": 1}, scalars={"hugepages-2Mi": GI}),
+            id="half each",
+        ),
+        pytest.param(
+            sharing_memory(2, {"side": (0.5, 1), "app": (2, 1), "b": (1, 1)}, pages=PAGES),
+            id="pod-level",
+        ),
+    ],
+)
+def test_a_pods_huge_pages_are_booked_once(make_node, manifest, cri_o):
+    node = make_node(BIG, STATIC | STRICT, cri_o=cri_o)
+    pod = node.run(manifest)
+    assert pod.resize(cpus=3), pod.refusals
+    node.daemon.restart()
+    assert pod.resize(cpus=2, memory=2 * GI), pod.refusals
+    assert not node.run(make_pod("second", 2, scalars=PAGES)).refusals
+    assert node.run(make_pod("third", 2, scalars={"hugepages-2Mi": 2 * MI})).refusals

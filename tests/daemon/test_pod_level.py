@@ -3,6 +3,7 @@
 import pytest
 
 from nri_plugin.manifests.cri import Cfs
+from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.simulation.pod import make_pod
 from tests.allocation.world import M16
 from tests.daemon.support import status, wait_until
@@ -285,3 +286,45 @@ def test_a_container_that_comes_to_burst_beside_a_debugger_brings_the_pods_quota
     pod.debug()
     assert pod.resize_pod(cpus=4)
     wait_until(lambda: node.cgroups.quota(pod.cgroup) == 400_000)
+
+
+@pytest.mark.parametrize(
+    ("total", "config", "annotations"),
+    [
+        pytest.param(5, {"cpuManagerPolicyOptions": {"full-pcpus-only": "true"}}, {}, id="odd"),
+        pytest.param(16, {}, {}, id="too large"),
+        pytest.param(4.5, {}, {"nri-cpuset/exclusive": "required"}, id="a fraction"),
+    ],
+)
+def test_a_sidecar_that_is_refused_the_pods_total_runs_shared(
+    make_node, total, config, annotations
+):
+    node, sidecars = make_node(config=config), {"mesh": None, "logs": None}
+    with StandInKubelet(node.host.root / "var/lib/kubelet") as kubelet:
+        kubelet.admit("default", "p", {"mesh": {}, "logs": {}, "app": {}})
+        pod = node.run(make_pod("p", 4, sidecars=sidecars, pod_cpus=total, annotations=annotations))
+        wait_until(lambda: pod.start() or pod.is_running())
+    for keep_store in (True, False):
+        assert (list(exclusive(node)), len(pod.cpus()), degraded(node)) == (["app"], 4, [])
+        assert pod.quota("mesh") == total * PERIOD
+        restart(node, keep_store)
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        pytest.param(make_pod("p", 16), id="alone"),
+        pytest.param(make_pod("p", 2, init={"init": 16}), id="an init container"),
+        pytest.param(make_pod("p", 1, sidecars={"side": 16}), id="a sidecar of its own size"),
+        pytest.param(make_pod("p", {"a": None, "b": None}, pod_cpus=16), id="it holds nobody up"),
+    ],
+)
+def test_other_containers_stay_refused(node, manifest):
+    with StandInKubelet(node.host.root / "var/lib/kubelet") as kubelet:
+        listed = {each.name: {} for each in manifest.containers if each.name != "init"}
+        kubelet.admit("default", "p", listed)
+        pod = node.run(manifest)
+        wait_until(lambda: kubelet.calls)
+        for _ in range(3):
+            pod.start()
+    assert not pod.containers
