@@ -175,6 +175,15 @@ class ChartNode(Node):
         eventually(lambda: not self.daemon_pods()) if match[1] == "stop" else self.daemon_pod()
         return ""
 
+    @contextmanager
+    def without_daemon(self):
+        supervisor = self.sh("pgrep -of 'chart [s]upervise'")
+        self.sh(f"kill -STOP {supervisor}; kill -9 {self.service('MainPID')}")
+        try:
+            yield
+        finally:
+            self.sh(f"kill -CONT {supervisor}")
+
     def service(self, key, unit="nri-cpuset"):
         if (key, unit) == ("MainPID", "nri-cpuset"):
             return self.attempt(f"pgrep -of {_DAEMON}").stdout.strip() or "0"
@@ -208,6 +217,7 @@ class ChartNode(Node):
         searches = (
             "find /run /var/lib /etc -xdev -maxdepth 4 -name '*nri-cpuset*'",
             "grep -rls ^AllowedCPUs /run/systemd/system*",
+            "grep -Hvx 100 /sys/fs/cgroup/{system.slice,user.slice,init.scope}/cpu.weight",
             f"grep -sHvE '^(0-15)?$' {cpusets}",
         )
         return set(self.attempt("; ".join(searches)).stdout.split())

@@ -150,6 +150,11 @@ def guests(request):
 
 
 @pytest.fixture
+def form(request):
+    return request.config.getoption("lab_form", "service")
+
+
+@pytest.fixture
 def node(guests, suite):
     """With default settings, and a shared pod of each QoS class."""
     node = guests.node(suite)

@@ -132,6 +132,15 @@ class Node(Guest):
     def connected(self):
         eventually(lambda: self.metric("connected") == 1)
 
+    @contextmanager
+    def without_daemon(self):
+        """Kill the daemon outright, and keep it from coming back meanwhile."""
+        self.sh(f"kill -9 {self.service('MainPID')}; systemctl stop nri-cpuset")
+        try:
+            yield
+        finally:
+            self.sh("systemctl start nri-cpuset")
+
     def heartbeat(self):
         lease = self.get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/lab")
         return lease["spec"]["renewTime"]

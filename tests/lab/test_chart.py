@@ -247,4 +247,11 @@ def test_a_pod_leaves_a_node_to_the_service_until_that_is_disabled(node):
     node.sh("systemctl disable --no-reload --now nri-cpuset")
     node.daemon_pod()
     assert (pod.cpus(), node.pool()) == (cpus, ALL - cpus)
-    assert pod.resize(4) > cpus
+    grown = pod.resize(4)
+    assert grown > cpus
+
+    node.sh(README_COMMANDS[-1])
+    node.daemon_pod(ready=False)
+    node.sh("nri-cpuset uninstall")
+    node.daemon_pod()
+    assert (pod.cpus(), node.pool()) == (grown, ALL - grown)

@@ -108,6 +108,7 @@ def busy_host(node):
     node.configure(allowAnnotations=dict.fromkeys(OF_HOST, "default"))
 
 
+@pytest.mark.every_form
 @pytest.mark.usefixtures("busy_host")
 def test_a_quiet_pod_is_left_alone_and_the_host_gets_everything_back(node):
     address = node.sh("basename $(realpath /sys/class/net/eth1/device/..)")
@@ -150,7 +151,7 @@ def test_a_quiet_pod_is_left_alone_and_the_host_gets_everything_back(node):
     messages = [each["message"] for each in conditions(node, pod)]
     assert any("governor" in each and "no cpufreq driver" in each for each in messages), messages
 
-    node.sh("systemctl kill --signal=KILL nri-cpuset")
+    node.sh(f"kill -9 {node.service('MainPID')}")
     node.delete(pod)
     eventually(lambda: bans(node) == ({15}, set()))
 
@@ -160,15 +161,17 @@ def test_a_quiet_pod_is_left_alone_and_the_host_gets_everything_back(node):
         assert all(found[path] == before[path] for path in before if "affinity_list" not in path)
 
     eventually(is_as_before)
-    assert node.metric("connected") == 1
+    node.connected()
 
 
+@pytest.mark.every_form
 @pytest.mark.usefixtures("busy_host")
-def test_own_interrupts_and_an_isolated_partition_end_with_an_uninstall(node):
+def test_own_interrupts_and_an_isolated_partition_end_with_an_exit_or_an_uninstall(node, form):
     before, managed = settings(node), read_only(node)
     own = set(map(int, node.sh("ls /sys/class/net/eth1/device/../msi_irqs").split()))
     asks = {"quiet": "true", "own-interrupts": "true", "near": "eth1", "load-balancing": "false"}
-    (pod,) = node.run(manifest("forwarder", 2, annotations=asks | {"max-wakeup-latency": "0"}))
+    forwarder = manifest("forwarder", 2, annotations=asks | {"max-wakeup-latency": "0"})
+    (pod,) = node.run(forwarder)
     cpus, found = pod.first_cpus(), settings(node)
     assert own
     assert all(allowed(found)[number] == cpus for number in own), found
@@ -177,9 +180,18 @@ def test_own_interrupts_and_an_isolated_partition_end_with_an_uninstall(node):
     assert node.sh(f"cat {pod.scope()}/cpuset.cpus.partition") == "isolated"
     assert [each for each in conditions(node, pod) if each["type"] != "ManagedInterrupts"] == []
 
+    node.delete(pod)
+    eventually(lambda: settings(node) == before)
+    if form != "service":
+        return  # test_chart.py removes the chart.
+
+    (pod,) = node.run(forwarder)
     node.sh("systemctl stop nri-cpuset")
     node.undo.callback(node.sh, README_COMMANDS[-1])
     node.delete(pod)
     assert settings(node) != before
     node.sh("nri-cpuset uninstall")
     assert settings(node) == before
+    assert {each.cpus for each in node.processes() if "system.slice" in each.cgroup} == {ALL}
+    assert node.sh("cat /sys/fs/cgroup/system.slice/cpu.weight") == "100"
+    assert node.sh("find /run/systemd/system -name '*nri-cpuset*'") == ""
