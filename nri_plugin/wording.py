@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nri_plugin.placement.quantity import format_millicpus
@@ -40,6 +40,13 @@ def sentence(kind: str, reason: str, cpus: str, message: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(things: Iterable[object], most: int = 10) -> str:
+    """List the first few things, and count the rest."""
+    texts = list(map(str, things))
+    rest = len(texts) - most
+    return ", ".join(texts[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def free_blocks(largest: Mapping[str, int]) -> str:

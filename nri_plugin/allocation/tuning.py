@@ -14,10 +14,11 @@ from nri_plugin.topology.machine import Machine
 
 
 class Tuned(NamedTuple):
-    """An exclusive container that asks for some host setting. A resize counts on both its sides."""
+    """An exclusive container that asks for some host setting."""
 
     id: str
     cpus: CpuSet
+    """During a resize, both its old CPUs and its new ones."""
     active: CpuSet
     """`cpus` without idle siblings."""
     options: PodOptions
@@ -40,12 +41,17 @@ class HostTargets(NamedTuple):
         rest = cpus - self.quiet
         return rest if rest & self.machine.online else EMPTY
 
+    def all_quiet(self, cpus: CpuSet) -> bool:
+        """Whether work that is confined to these CPUs has none left once the quiet ones go."""
+        return bool(cpus & self.quiet) and not self.off_quiet(cpus)
+
     def quiet_on(self, cpus: CpuSet) -> list[Tuned]:
+        """List the containers that have a quiet CPU among these."""
         return [each for each in self.containers if each.cpus & cpus & self.quiet]
 
 
 def tuned_containers(pod: Pod) -> tuple[Tuned, ...]:
-    # An `isolated` partition is a cgroup's setting, and so not made from these.
+    """List the pod's containers that need a tuner. `load-balancing` is left to the partitions."""
     return tuple(
         Tuned(
             each.spec.id,

@@ -11,10 +11,9 @@ from nri_plugin.enforcement.release import exclusive_containers, release_all
 from nri_plugin.errors import UserError
 from nri_plugin.host.lock import try_lock
 from nri_plugin.setup.ownership import has_service
-from nri_plugin.wording import printable
+from nri_plugin.wording import printable, some
 
 _POLL_S = 0.5
-_MOST_NAMES = 10
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +21,8 @@ log = logging.getLogger(__name__)
 def require_drained(config: Config) -> None:
     """Raise UserError if containers have exclusive CPUs from the chart's daemon."""
     if not has_service(config.host) and (holders := exclusive_containers(config)):
-        more = f" and {len(holders) - _MOST_NAMES} more" if len(holders) > _MOST_NAMES else ""
-        names = ", ".join(map(printable, holders[:_MOST_NAMES]))
-        raise UserError(f"these containers have exclusive CPUs: {names}{more}")
+        names = some(map(printable, holders))
+        raise UserError(f"these containers have exclusive CPUs: {names}")
 
 
 def give_back(config: Config, *, force: bool) -> None:

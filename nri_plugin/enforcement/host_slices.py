@@ -146,7 +146,7 @@ class HostSlices(Actuator):
         self._health.lent_cpus = lent
 
     def _written(self, path: str) -> None:
-        """Look at once if that was not our own write: a reload brings the operator's value back."""
+        """Repair a slice that someone else has written, as a reload of systemd can."""
         setting = self._settings.get(path)
         if setting and self._cpusets.has_applied(path):
             found = self._originals.read(path)

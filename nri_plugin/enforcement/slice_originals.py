@@ -10,6 +10,7 @@ from nri_plugin.host.cgroups import DEFAULT_WEIGHT, Cgroups
 from nri_plugin.host.originals import Change, Originals
 from nri_plugin.host.sysfs import present_cpus
 from nri_plugin.host.systemd import Properties, Systemd, allowed_cpus, cpu_weight
+from nri_plugin.host.unit_records import UnitRecords
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _CPUS, _WEIGHT = "AllowedCPUs", "CPUWeight"
@@ -20,9 +21,10 @@ class SliceOriginals:
 
     def __init__(self, run_dir: Path, cgroups: Cgroups, systemd: Systemd) -> None:
         self._cgroups, self._systemd = cgroups, systemd
+        self._records = UnitRecords(cgroups.host)
         self._values = Originals(run_dir, "slices")
         self._files = Originals(run_dir, "slice-drop-ins")
-        """The originals that do not come from the file in `/run` where systemd keeps ours."""
+        """The settings whose record in `/run` exists only because of us, with their originals."""
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -85,7 +87,7 @@ class SliceOriginals:
 
     def _is_runtime(self, path: str, cpus: CpuSet) -> bool:
         """Whether the cgroup got these CPUs only until the next boot, as it does from us."""
-        return CpuSet.parse_or_empty(self._systemd.runtime_value(path, _CPUS) or "") == cpus
+        return CpuSet.parse_or_empty(self._records.value(path, _CPUS) or "") == cpus
 
     def _restore_cpus(self, path: str, original: str) -> list[Properties]:
         own = CpuSet.parse_or_empty(original)
@@ -102,8 +104,9 @@ class SliceOriginals:
         return [[cpu_weight(0 if int(original) == DEFAULT_WEIGHT else int(original))]]
 
     def _note_source(self, path: str, key: str, original: str) -> None:
+        """Note whether the operator's value is in the record that our call will overwrite."""
         name = f"{path} {key}"
-        if self._systemd.runtime_value(path, key) != original:
+        if self._records.value(path, key) != original:
             self._files.record({name: Change(original, "set", adopt=True)})
         elif self._files.saved(name) != original:
             self._files.forget([name])
@@ -112,6 +115,6 @@ class SliceOriginals:
         """Remove systemd's records of our calls, which would hide later changes of the config."""
         for name in self._files:
             path, _, key = name.rpartition(" ")
-            if self._systemd.runtime_value(path, key) in ("", self._files.saved(name)):
-                self._systemd.remove_runtime_value(path, key)
+            if self._records.value(path, key) in ("", self._files.saved(name)):
+                self._records.remove(path, key)
         self._files.forget(self._files)

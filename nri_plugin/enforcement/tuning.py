@@ -111,12 +111,15 @@ class Tuning(Actuator):
             await asyncio.wait(self._passes, timeout=1)
 
     def _follow_pod(self, uid: str, tuned: tuple[Tuned, ...]) -> None:
-        if tuned != self._tuned.get(uid, ()):
-            self._tuned[uid], self._awaited[uid] = tuned, self._request_pass()
-            if not tuned:
-                del self._tuned[uid], self._awaited[uid]
-            elif self._watcher is None or self._watcher.done():
-                self._watcher = asyncio.create_task(self._watch(self._fingerprint()))
+        if tuned == self._tuned.get(uid, ()):
+            return
+        next_pass = self._request_pass()
+        if not tuned:
+            del self._tuned[uid], self._awaited[uid]
+            return
+        self._tuned[uid], self._awaited[uid] = tuned, next_pass
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch(self._fingerprint()))
 
     async def _watch(self, before: object) -> None:
         """Start a pass as soon as an interrupt or an irqbalance comes, which nothing announces."""

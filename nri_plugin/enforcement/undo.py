@@ -20,13 +20,14 @@ from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.store import Stored
 from nri_plugin.host.sysfs import present_cpus
 from nri_plugin.host.systemd import Systemd, allowed_cpus, properties
+from nri_plugin.host.unit_records import UnitRecords
 from nri_plugin.topology.cpuset import EMPTY
 
 
 async def clear_cpusets(
     cgroups: Cgroups, systemd: Systemd, stored: Stored, *, for_good: bool
 ) -> list[str]:
-    """Return a sentence for each thing given back. Raises Unreachable."""
+    """Clear the cpusets, and return a sentence for each thing given back. Raises Unreachable."""
     paths = [path for root in sorted(stored.roots) for path in _ours_below(cgroups, root)]
     paths += [
         path
@@ -52,15 +53,15 @@ async def clear_cpusets(
             cgroups.write(path, setting)
             for each in cgroups.with_sub_cgroup(path) if setting.cpus else ():
                 cgroups[each].cpus = EMPTY
-    units = []
+    units, records = [], UnitRecords(cgroups.host)
     # A scope that has a property has no hook's devices left to lose.
-    for path in (each for each in settings if systemd.manages(each) or systemd.has_cpuset(each)):
+    for path in (each for each in settings if systemd.manages(each) or records.has_cpuset(each)):
         cleared = [allowed_cpus(EMPTY)] if settings[path].cpus else []
         units.append((path, [*cleared, *properties(settings[path]._replace(cpus=EMPTY))]))
     await systemd.set(units)
     if for_good:
         # Those cleared at an earlier standby too: the daemon's sandbox could not remove them.
-        systemd.remove_cleared_cpusets()
+        records.remove_cleared_cpusets()
     return done
 
 

@@ -38,7 +38,10 @@ class UnknownPods(Actuator):
         self._cpus: dict[str, CpuSet] = {}
         """The cpuset of each unknown pod's cgroup."""
         self._ended: set[str] = set()
-        """Those only ever narrowed. A call for a slice that has just gone leaves a file behind."""
+        """Those whose sandbox has stopped, and whose cpusets are narrowed but not widened.
+
+        They are about to go, and a call for a slice that has just gone leaves a file behind.
+        """
 
     def start_over(self, books: Books) -> None:
         self._cpus, self._ended, self._watch.incomplete = {}, set(), True

@@ -30,11 +30,11 @@ class Interrupts:
 
     def __init__(self, host: HostPaths) -> None:
         self._host = host
-        self.directory = str(host.ours("/proc/irq"))
+        self._directory = str(host.ours("/proc/irq"))
         self._described = str(host.ours("/sys/kernel/irq"))
 
     def numbers(self) -> list[int]:
-        return _numbers_in(self.directory)
+        return _numbers_in(self._directory)
 
     def all(self) -> list[Interrupt]:
         return [each for each in map(self.read, self.numbers()) if each]
@@ -44,7 +44,7 @@ class Interrupts:
             return None
         allowed, managed = CpuSet.parse_or_empty(text), self.is_managed(number)
         # Not every architecture tells.
-        listed = read_text(f"{self.directory}/{number}/effective_affinity_list")
+        listed = read_text(f"{self._directory}/{number}/effective_affinity_list")
         effective = allowed if listed is None else CpuSet.parse_or_empty(listed)
         name = read_text(f"{self._described}/{number}/actions") or ""
         return Interrupt(number, "" if name == "(null)" else name, allowed, effective, managed)
@@ -56,11 +56,11 @@ class Interrupts:
             return False
 
     def _affinity_file(self, number: int) -> str:
-        return f"{self.directory}/{number}/smp_affinity_list"
+        return f"{self._directory}/{number}/smp_affinity_list"
 
     def numa_node(self, number: int) -> int | None:
         """Return the NUMA node of the interrupt's device, if it has one."""
-        text = read_text(f"{self.directory}/{number}/node") or ""
+        text = read_text(f"{self._directory}/{number}/node") or ""
         return int(text) if text.isdecimal() else None
 
     def of_device(self, address: str) -> list[int]:

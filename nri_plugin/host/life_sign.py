@@ -10,7 +10,7 @@ from nri_plugin.config.paths import HostPaths
 
 
 class LifeSign:
-    """A link to a file beside it, by way of our own descriptor for their directory in `/proc`.
+    """A link to `/proc/PID/fd/N/FILE`, where N is our descriptor for the link's own directory.
 
     The kernel closes the descriptor at `kill -9` too. A process that inherits our pid does not
     revive the link, because it does not have that directory open.

@@ -28,10 +28,8 @@ from jeepney import Properties as DBusProperties
 from jeepney.auth import BEGIN, Authenticator
 from jeepney.io.asyncio import DBusConnection, open_dbus_connection
 
-from nri_plugin.allocation.runtimes import PROFILES
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.config.paths import HostPaths
-from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import CpuSet
 
 UNIT = "nri-cpuset.service"
@@ -46,9 +44,6 @@ _CALLS_AT_ONCE = 64
 """The bus allows a connection 128 unanswered calls."""
 _GIVE_UP_S = 30
 _DENIED = "org.freedesktop.DBus.Error.AccessDenied"
-_PODS = re.compile("|".join(["kubepods-", *(f"^{each.scope_prefix}" for each in PROFILES)]))
-_SET = re.compile(r"^AllowedCPUs=[0-9]", re.MULTILINE)
-_DROP_IN_DIRECTORIES = ("transient", "system.control")
 _FAILURES = (OSError, EOFError, AuthenticationError, DBusErrorResponse)
 
 log = logging.getLogger(__name__)
@@ -89,10 +84,10 @@ class Systemd:
     """A connection to systemd, opened when it is first needed and again after a failure."""
 
     def __init__(self, host: HostPaths) -> None:
-        self._run = host.ours("/run/systemd")
-        self.running = (self._run / "system").is_dir()
+        run = host.ours("/run/systemd")
+        self.running = (run / "system").is_dir()
         self._bus = host.ours("/run/dbus/system_bus_socket")
-        self._private = self._run / "private"
+        self._private = run / "private"
         self._bus_denies_us = False
         """AppArmor does that to a pod, and logs each attempt."""
         self._socket: Path | None = None
@@ -103,26 +98,6 @@ class Systemd:
     def manages(self, cgroup: str) -> bool:
         """Whether the cgroup's settings go to systemd as properties."""
         return self.running and (cgroup.endswith((".slice", ".service")) or cgroup == "init.scope")
-
-    def runtime_value(self, cgroup: str, key: str) -> str | None:
-        """Return the value that a property of a host's unit has been given until the next boot."""
-        values = re.findall(rf"(?m)^{key}=(.*)", read_text(str(self._record(cgroup, key))) or "")
-        return values[-1].replace(" ", ",") if values else None
-
-    def remove_runtime_value(self, cgroup: str, key: str) -> None:
-        with suppress(OSError):
-            self._record(cgroup, key).unlink()
-            self._record(cgroup, key).parent.rmdir()
-
-    def _record(self, cgroup: str, key: str) -> Path:
-        directory = "transient" if cgroup.endswith(".scope") else "system.control"
-        return self._run / f"{directory}/{cgroup.rpartition('/')[2]}.d/50-{key}.conf"
-
-    def has_cpuset(self, cgroup: str) -> bool:
-        """Whether someone has set `AllowedCPUs` on the cgroup's unit since it started."""
-        drop_in = f"{cgroup.rpartition('/')[2]}.d/50-AllowedCPUs.conf"
-        texts = (read_text(f"{self._run}/{each}/{drop_in}") for each in _DROP_IN_DIRECTORIES)
-        return any(_SET.search(text) for text in texts if text)
 
     async def set(self, changes: Sequence[tuple[str, Properties]]) -> dict[str, str]:
         """Set these cgroups' properties, in order. Return the errors of those that failed."""
@@ -213,14 +188,6 @@ class Systemd:
                     raise error  # From the bus, not about this unit: systemd is re-executing, say.
                 errors[cgroup] = str(error)
         return errors
-
-    def remove_cleared_cpusets(self) -> None:
-        """Remove the drop-ins that systemd has kept for pods' units whose cpuset was cleared."""
-        for directory in _DROP_IN_DIRECTORIES:
-            for drop_in in (self._run / directory).glob("*.d/50-AllowedCPUs.conf"):
-                with suppress(OSError):
-                    if _PODS.search(drop_in.parent.name) and not _SET.search(drop_in.read_text()):
-                        drop_in.unlink()
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -24,14 +24,13 @@ from nri_plugin.host.kernel import erases_thread_masks, kernel_version
 from nri_plugin.host.sysfs import read_machine
 from nri_plugin.placement.policy import CpuOption, Policy
 from nri_plugin.topology.machine import Machine
-from nri_plugin.wording import printable
+from nri_plugin.wording import printable, some
 
 HEADER = "# nri-cpuset's settings, first written by `nri-cpuset install` from kubelet's own."
 """The line by which `uninstall` knows our file, whichever version wrote it. It must not change."""
 _INTRODUCTION = """\
 # After a change: nri-cpuset doctor && systemctl reload nri-cpuset
 # docs/configuration.md describes every key."""
-_MOST_NAMED = 10
 _KNOWN_OPTIONS = {
     "cpuManagerPolicyOptions": tuple(CpuOption),
     "topologyManagerPolicyOptions": (CLOSEST, NODE_LIMIT),
@@ -95,9 +94,8 @@ def against_slices(host: HostPaths) -> str:
     if not kernel_version(host) or erases_thread_masks(host):
         return "before Linux 6.2, a change of their CPUs erases host threads' own pinning"
     if pinned := pinned_services(Cgroups(host), USUAL_ROOTS, read_machine(host.root).isolated):
-        names = ", ".join(map(printable, pinned[:_MOST_NAMED]))
-        more = f" and {len(pinned) - _MOST_NAMED} more" if len(pinned) > _MOST_NAMED else ""
-        return f"these services pin themselves, and would lose CPUs that pods get: {names}{more}"
+        names = some(map(printable, pinned))
+        return f"these services pin themselves, and would lose CPUs that pods get: {names}"
     return ""
 
 

@@ -8,10 +8,9 @@ import click
 
 from nri_plugin.cli.asking import Answer
 from nri_plugin.cli.drawing import columns, plain_console
-from nri_plugin.wording import counted, printable
+from nri_plugin.wording import counted, printable, some
 
 _HEADINGS = ("Node", "Mode", "Policy", "Free", "Largest fit", "Refused", "Free by NUMA node")
-_NAMED = 10
 
 
 def draw(answer: Answer) -> None:
@@ -42,7 +41,6 @@ def _remarks(answer: Answer) -> Iterator[str]:
             what = "the resize of " * each["resize"]
             yield f"{node['name']} refuses {what}{each['pod']} ({each['reason']})"
     if waiting := answer["waiting"]:
-        more = f" and {len(waiting) - _NAMED} more" if len(waiting) > _NAMED else ""
-        yield f"No node fits {counted(len(waiting), 'pod')}: {', '.join(waiting[:_NAMED])}{more}"
+        yield f"No node fits {counted(len(waiting), 'pod')}: {some(waiting)}"
     if all(node["mode"] == "unpublished" for node in answer["nodes"]):
         yield "No node publishes its topology. Set publishTopology: true in their configs."

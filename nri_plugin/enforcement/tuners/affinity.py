@@ -11,12 +11,13 @@ from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.state import Unmet
 from nri_plugin.allocation.tuning import HostTargets, Tuned
 from nri_plugin.config.schema import Config
-from nri_plugin.enforcement.tuners.tuner import Tuner, some
+from nri_plugin.enforcement.tuners.tuner import Tuner
 from nri_plugin.enforcement.tuning import INTERRUPTS
 from nri_plugin.host.interrupts import Interrupt, Interrupts
 from nri_plugin.host.kernelfile import format_mask, parse_mask
 from nri_plugin.host.originals import Change
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.wording import some
 
 _DEFAULT = "default_smp_affinity"
 _MANAGED = (errno.EIO, errno.EPERM)
@@ -44,6 +45,12 @@ class Affinity(Tuner):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._interrupts = Interrupts(config.host)
+        # The rest is what the present pass has found.
+        self._owners: dict[str, list[Tuned]] = {}
+        self._managed: list[str] = []
+        """The interrupts that would have to move, and that only the kernel can."""
+        self._look_alikes: Iterable[str] = ()
+        """The values that a new interrupt would get from our default."""
 
     def names(self) -> Iterable[str]:
         owners = own_interrupts(self._interrupts, self.targets)
@@ -54,7 +61,7 @@ class Affinity(Tuner):
 
     def read_all(self, names: Iterable[str]) -> dict[str, str]:
         found = super().read_all(names)
-        self._look_alikes: Iterable[str] = ()
+        self._look_alikes = ()
         if default := found.get(_DEFAULT):
             original = self.original(_DEFAULT, default)
             self._adopt_newcomers(found, self._inherited(default, original))
@@ -80,12 +87,10 @@ class Affinity(Tuner):
         return str(targets.off_quiet(cpus) or self._near(name) or targets.spare)
 
     def overrules(self, name: str, present: str) -> bool:
-        cpus = _cpus(name, present)
-        is_all_quiet = bool(cpus & self.targets.quiet) and not self.targets.off_quiet(cpus)
-        return is_all_quiet or name in self._owners
+        return name in self._owners or self.targets.all_quiet(_cpus(name, present))
 
     def must_remember(self, name: str, value: str) -> bool:
-        """Whether the value is the host's own, but would later be taken for a newcomer's."""
+        """Whether the value would later pass for one that our default gave, and be widened."""
         return name != _DEFAULT and value in self._look_alikes
 
     def label(self, name: str) -> str:

@@ -15,13 +15,14 @@ from nri_plugin.allocation.state import Unmet
 from nri_plugin.allocation.tuning import Tuned
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.tuners.affinity import own_interrupts
-from nri_plugin.enforcement.tuners.tuner import Tuner, some
+from nri_plugin.enforcement.tuners.tuner import Tuner
 from nri_plugin.enforcement.tuning import IRQBALANCE
 from nri_plugin.host import irqbalance
 from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.interrupts import Interrupts
 from nri_plugin.host.irqbalance import LONGEST_LIST, NO_CPUS, NO_INTERRUPTS
 from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.wording import some
 
 _CPUS, _IRQS = "/cpus", "/irqs"
 _START_UP_S = 5.0

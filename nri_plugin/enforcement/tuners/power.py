@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.state import Unmet
 from nri_plugin.allocation.tuning import Tuned
+from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.tuners.tuner import Tuner
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.topology.cpuset import CpuSet
@@ -21,13 +22,18 @@ class _PerCpu(Tuner):
     place, cause = "/sys/devices/system/cpu", Cause.POWER
     annotation: str
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.owners: dict[str, Tuned] = {}
+        self._obstacles: dict[tuple[str, str], CpuSet] = {}
+        """The CPUs that go without, by container id and reason."""
+
     def files_of(self, container: Tuned) -> Iterable[str]:
-        """Return the container's files, and enter in `obstacles` why any are left out."""
+        """Return the container's files, and call `leave_out` for the CPUs that have none."""
         raise NotImplementedError
 
     def names(self) -> Iterable[str]:
-        self.obstacles: dict[tuple[str, str], CpuSet] = {}
-        """The CPUs that go without, by container id and reason."""
+        self._obstacles = {}
         self.owners = {
             name: each
             for each in self.targets.containers
@@ -38,10 +44,10 @@ class _PerCpu(Tuner):
 
     def leave_out(self, container: Tuned, cpus: CpuSet, why: str) -> None:
         key = container.id, why
-        self.obstacles[key] = self.obstacles.get(key, cpus) | cpus
+        self._obstacles[key] = self._obstacles.get(key, cpus) | cpus
 
     def unmet(self, failed: Mapping[str, OSError]) -> Iterator[tuple[str, Unmet]]:
-        for (key, why), cpus in self.obstacles.items():
+        for (key, why), cpus in self._obstacles.items():
             yield key, Unmet(self.annotation, f"CPUs {cpus} {why}")
         for each in self.targets.containers if failed else ():
             own = {name: error for name, error in failed.items() if self.owners.get(name) is each}

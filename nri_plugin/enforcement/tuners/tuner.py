@@ -22,8 +22,7 @@ from nri_plugin.enforcement.tuning import KIND_PREFIX
 from nri_plugin.errors import Trouble
 from nri_plugin.host.kernelfile import read_text, write_text
 from nri_plugin.host.originals import Change, Originals
-
-_MOST_NAMED = 12
+from nri_plugin.wording import some
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,10 @@ class Tuner:
     """Its name in the table of originals, which later versions have to keep."""
     place: str
     subject: str
+    """What a message calls its settings."""
     cause: Cause
+    targets: HostTargets
+    """Those of the present pass."""
 
     def __init__(self, config: Config) -> None:
         self.originals = Originals(config.run_dir, KIND_PREFIX + self.kind)
@@ -92,8 +94,28 @@ class Tuner:
         write_text(f"{self.directory}/{name}", value)
 
     def run(self, targets: HostTargets, report: Report) -> None:
+        """Make one pass over the settings that are wanted, and those that have an original."""
         self.targets = targets
         found = self.read_all(dict.fromkeys([*self.names(), *self.originals]))
+        changes, returned = self._plan(found)
+        writes = [name for name, each in changes.items() if each.wanted != each.present]
+        drifted = [n for n in writes if n in self._seen and not self.originals.is_ours(n, found[n])]
+        self._seen = set(found)
+
+        failed = self._write_all(changes, returned)
+        gone = [name for name in self.originals if name not in found and not self.exists(name)]
+        self.originals.forget([*returned.difference(failed), *gone])
+
+        report.unmet += self.unmet(failed)
+        if repaired := [name for name in drifted if name not in failed]:
+            wrong = some(f"{name} was {found[name]}" for name in repaired)
+            report.drifts.append(Drift(self.place, self.cause, wrong))
+        if any(name not in failed for name in writes):
+            report.done.append(f"put back {self.subject}")
+        self._report_stuck(self.stuck(failed, returned), report)
+
+    def _plan(self, found: Mapping[str, str]) -> tuple[dict[str, Change], set[str]]:
+        """Return the changes to record and write, and the settings that then need no original."""
         changes, returned = {}, set()
         for name, present in found.items():
             original = self.original(name, present)
@@ -102,21 +124,7 @@ class Tuner:
                 returned.add(name)
             if wanted != present or not (name in returned or self.originals.is_ours(name, present)):
                 changes[name] = Change(present, wanted, adopt=original == present)
-        writes = {name: each for name, each in changes.items() if each.wanted != each.present}
-        known, self._seen = [name for name in writes if name in self._seen], set(found)
-        foreign = [name for name in known if not self.originals.is_ours(name, found[name])]
-
-        failed = self._write_all(changes, returned)
-        gone = [name for name in self.originals if name not in found and not self.exists(name)]
-        self.originals.forget([*returned.difference(failed), *gone])
-
-        report.unmet += self.unmet(failed)
-        if repaired := [name for name in foreign if name not in failed]:
-            wrong = some(f"{name} was {found[name]}" for name in repaired)
-            report.drifts.append(Drift(self.place, self.cause, wrong))
-        if writes.keys() - failed.keys():
-            report.done.append(f"put back {self.subject}")
-        self._report_stuck(self.stuck(failed, returned), report)
+        return changes, returned
 
     def original(self, name: str, present: str) -> str:
         """Return what the setting would say without us."""
@@ -132,7 +140,7 @@ class Tuner:
             self.originals.record(changes)
         except OSError as error:
             # What could not be given back is not taken. Giving back needs no record.
-            unsaved = OSError(f"the original cannot be saved in runDir: {reason(error)}")
+            unsaved = OSError(f"the original cannot be saved in runDir: {_reason(error)}")
             failed = {name: unsaved for name in changes if name not in returned}
         for name, change in changes.items():
             if change.wanted != change.present and name not in failed:
@@ -144,31 +152,25 @@ class Tuner:
         return failed
 
     def _report_stuck(self, stuck: Mapping[str, OSError], report: Report) -> None:
-        sentences = [f"could not put back {each}" for each in self.describe(stuck)]
+        sentences = [f"could not put back {each}" for each in self._describe(stuck)]
         report.stuck += sentences
         if self._trouble.begins("; ".join(sentences)) and sentences:
             log.warning("%s", "; ".join(sentences))
 
-    def describe(self, failed: Mapping[str, OSError]) -> Iterator[str]:
+    def _describe(self, failed: Mapping[str, OSError]) -> Iterator[str]:
         """Name the settings that have failed, once for each reason."""
         by_reason = defaultdict(list)
         for name, error in failed.items():
-            by_reason[reason(error)].append(self.label(name))
+            by_reason[_reason(error)].append(self.label(name))
         return (f"{some(labels)} ({why})" for why, labels in by_reason.items())
 
     def label(self, name: str) -> str:
         return f"{self.place}/{name}"
 
     def unwritten(self, annotation: str, failed: Mapping[str, OSError]) -> Iterator[Unmet]:
-        return (Unmet(annotation, f"cannot set {each}") for each in self.describe(failed))
+        """Turn failed writes into what a container is told."""
+        return (Unmet(annotation, f"cannot set {each}") for each in self._describe(failed))
 
 
-def reason(error: OSError) -> str:
+def _reason(error: OSError) -> str:
     return error.strerror or str(error)
-
-
-def some(things: Iterable[object]) -> str:
-    """List the first few things, and count the rest."""
-    texts = list(map(str, things))
-    rest = len(texts) - _MOST_NAMED
-    return ", ".join(texts[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

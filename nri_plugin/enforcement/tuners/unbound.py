@@ -24,8 +24,7 @@ class _Masks(Tuner):
         return parse_mask(read_text(f"{self.directory}/{name}") or "")
 
     def overrules(self, name: str, present: str) -> bool:
-        cpus = parse_mask(present)
-        return bool(cpus & self.targets.quiet) and not self.targets.off_quiet(cpus)
+        return self.targets.all_quiet(parse_mask(present))
 
     def unmet(self, failed: Mapping[str, OSError]) -> Iterator[tuple[str, Unmet]]:
         masks = {name: self.cpus_in(name) & self.targets.quiet for name in failed}
