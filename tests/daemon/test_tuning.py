@@ -158,6 +158,18 @@ def test_an_init_container_that_ends_unreported_is_cleaned_up(node):
     wait_until(lambda: is_as_before(node))
 
 
+def test_a_restart_of_the_runtime_forgets_no_container_and_keeps_none_that_has_gone(node):
+    staying, leaving = (node.run(make_pod(name, 2, annotations=EVERYTHING)) for name in "ab")
+    node.daemon.kill()
+    with_prelude(node, "from nri_plugin.daemon import selfcheck; selfcheck.INTERVAL_S = 3600")
+    with node.runtime.withholding(*NriEvent):
+        leaving.delete()
+    node.restart_runtime()
+    wait_until(lambda: is_tuned(node, staying.cpus()))
+    staying.delete()
+    wait_until(lambda: is_as_before(node))
+
+
 @pytest.mark.parametrize("lose_store", [False, True])
 def test_originals_outlive_restarts_of_the_runtime_and_kill_9(node, lose_store):
     staying, leaving = (node.run(make_pod(name, 2, annotations=EVERYTHING)) for name in "ab")
