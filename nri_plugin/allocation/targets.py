@@ -16,12 +16,16 @@ from nri_plugin.allocation.settings import (
 )
 from nri_plugin.topology.cpuset import EMPTY
 
+_NOTHING = Setting()
+
 
 class Revision(NamedTuple):
     settings: dict[str, Setting]
     """Those derived again, whether or not they came out different."""
     dropped: list[str]
     """Cgroups that no longer need a setting."""
+    followers: dict[str, Setting]
+    """The pods' cgroups whose setting has changed only because the pool has moved."""
 
 
 class Targets:
@@ -57,18 +61,20 @@ class Targets:
                     online = books.rules.machine.online
                     settings[pause] = Setting(online - pod.cpus or online)
                 if runs_in_pool(pod) or (moves_pause and not for_pause):
-                    self._in_pool[uid] = pod.spec.cgroup, own
+                    self._in_pool[uid] = pod.spec.cgroup, own if own.cpus or own.quota else _NOTHING
                 elif moves_pause:
                     settings[pod.spec.cgroup] = own._replace(cpus=own.cpus | for_pause)
                 self._paths[uid] = list(settings)
                 revised |= settings
             dropped += [path for path in before if path not in settings]
+        followers, only_pool = {}, Setting(pool)
         for uid in uids if pool == self._pool else self._in_pool:
             if uid in self._in_pool:
                 path, own = self._in_pool[uid]
-                revised[path] = own._replace(cpus=own.cpus | pool)
+                setting = only_pool if own is _NOTHING else Setting(own.cpus | pool, *own[1:])
+                (revised if path in revised else followers)[path] = setting
         self._pool = pool
-        revision = Revision(revised, dropped)
+        revision = Revision(revised, dropped, followers)
         self.accept(revision)
         return revision
 
@@ -76,4 +82,5 @@ class Targets:
         """Enter a revision. A cgroup that is both dropped and revised starts afresh."""
         for path in revision.dropped:
             self.settings.pop(path, None)
+        self.settings |= revision.followers
         self.settings |= revision.settings

@@ -2,7 +2,8 @@
 
 Files are written on the spot. Properties go to systemd in the background, and a reply that must
 not overtake them waits at a *barrier*. When systemd is slow or away, the files are written directly
-and the properties follow once it gets to them.
+and the properties follow once it gets to them. For the pods that only follow the pool, of which
+there can be hundreds, that is always the order: see `followers.py`.
 
 A container's own cgroup never gets a property. It is watched instead, and written again whenever
 systemd or runc has written over it.
@@ -13,7 +14,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from nri_plugin.allocation.books import Books
@@ -24,6 +25,7 @@ from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.audit import Audit
+from nri_plugin.enforcement.followers import Followers
 from nri_plugin.enforcement.overlap import Overlap
 from nri_plugin.enforcement.undo import clear_cpusets
 from nri_plugin.enforcement.writes import Writes, WriteState
@@ -51,6 +53,7 @@ class Cpusets(Actuator):
         self._cgroups, self._systemd = cgroups, systemd
         self._others: Sequence[Actuator] = ()
         self._writes = Writes()
+        self._followers = Followers(cgroups, systemd, self._writes)
         self._targets = Targets()
         self._books: Books | None = None
         self._changed: dict[str, None] = {}
@@ -66,13 +69,16 @@ class Cpusets(Actuator):
         """Pods' quotas that had come back at the last audit, unless a resize has explained it."""
         self._way_logged = False
 
-    def watch_scopes(self) -> None:
-        """From now on, put a container's setting back as soon as it is overwritten."""
+    def watch_files(self) -> None:
+        """From now on, put back at once a setting that systemd lacks and has written over."""
+        self._followers.watch_files()
         self._watch = WriteWatch(self._cgroups.mount, _WATCHED, self._put_back)
 
-    def surround_with(self, others: Sequence[Actuator]) -> None:
-        """Have these actuators release before each move, and claim after it."""
-        self._others = others
+    def surround_with(
+        self, others: Sequence[Actuator], defer: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """Have these release before each move and claim after it. `defer` runs work later."""
+        self._others, self._followers.defer = others, defer
 
     def start_over(self, books: Books) -> None:
         self.stop()
@@ -82,6 +88,7 @@ class Cpusets(Actuator):
         self._books, self._targets, self._changed = None, Targets(), {}
         self._writes.invalidate_all()
         self._suspects.clear()
+        self._followers.forget_all()
         if self._watch:
             self._watch.clear()
 
@@ -148,7 +155,8 @@ class Cpusets(Actuator):
         if self._sender:
             left = self._sender_began + patience - time.monotonic()
             await asyncio.wait([self._sender], timeout=max(left, 0))
-        if self._sender:
+        await self._followers.wait_if_overtaken(patience)
+        if self._sender or self._followers.overtaken:
             self._bypass_systemd()
             if not writes.in_flight.keys().isdisjoint(writes.due):
                 # systemd is about to write older values over these.
@@ -161,6 +169,7 @@ class Cpusets(Actuator):
         await self.barrier(2 * PATIENCE_S)
         if self._sender:
             self._sender.cancel()
+        await self._followers.close(PATIENCE_S)
         await self._systemd.close()
 
     def _look(self, books: Books) -> Audit:
@@ -203,10 +212,14 @@ class Cpusets(Actuator):
             for path in revision.dropped:
                 self._writes.invalidate(path)
                 self._suspects.pop(path, None)
+                self._followers.forget(path)
                 if self._watch:
                     self._watch.remove(path)
             for path, setting in revision.settings.items():
                 self._writes.want(path, setting)
+            if revision.followers:
+                self._release_others()
+                self._followers.move(revision.followers)
 
     def _take_due(self) -> dict[str, Setting]:
         paths = self._writes.next_due(_BATCH, self._systemd.manages)
@@ -266,6 +279,7 @@ class Cpusets(Actuator):
         for path in writes.in_flight | writes.due:
             setting = writes.due.get(path) or self._targets.settings.get(path)
             may_be_undone = path in writes.in_flight and path in writes.due
+            may_be_undone |= self._followers.may_overwrite(path)
             needed = may_be_undone or writes.bypassed.get(path) != setting
             if setting and needed and self._cgroups.exists(path):
                 if self._sender and self._systemd.manages(path):
@@ -308,3 +322,4 @@ class Cpusets(Actuator):
         self._release_others()  # What is wanted may have changed while systemd worked.
         for actuator in self._others:
             actuator.claim()
+        self._followers.widen()

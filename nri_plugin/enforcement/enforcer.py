@@ -13,6 +13,7 @@ from nri_plugin.allocation.state import Container, Pod, Unmet
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.cpusets import Cpusets
+from nri_plugin.enforcement.follower_drop_ins import FollowerDropIns
 from nri_plugin.enforcement.guarded import Guarded
 from nri_plugin.enforcement.health import HostHealth
 from nri_plugin.enforcement.host_slices import HostSlices
@@ -59,7 +60,7 @@ class Enforcer:
         self.health = health or HostHealth()
         self._cpusets, self._defer = cpusets, defer
         others = [Guarded(each) for each in others]
-        cpusets.surround_with(others)
+        cpusets.surround_with(others, defer)
         self._actuators = [*others, cpusets]
 
     @classmethod
@@ -77,8 +78,8 @@ class Enforcer:
             Tuning(config, health),
         ]
         if systemd.running:
-            cpusets.watch_scopes()
-            others.append(ScopeDropIns(cgroups))
+            cpusets.watch_files()
+            others += [ScopeDropIns(cgroups), FollowerDropIns(config.host, health)]
         if erases_thread_masks(config.host):
             others.append(ThreadMasks(cgroups))
         return cls(cpusets, others, health=health)

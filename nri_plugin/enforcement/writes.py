@@ -8,6 +8,9 @@
 
 A write that needs no systemd goes from DUE to APPLIED. A cgroup can be due again while an
 older setting is in flight, so each state has its own table.
+
+A pod that only follows the pool takes a short cut, through `followers.py`: its file is written
+first, and it counts as APPLIED while its property lags.
 """
 
 from __future__ import annotations
@@ -47,22 +50,34 @@ class Writes:
         self.bypassed: dict[str, Setting] = {}
         self.applied: dict[str, Setting] = {}
         """Includes what is in flight, which is assumed to arrive."""
+        self.widening: dict[str, Setting] = {}
+        """Followers that are DUE for a wider pool, which no reply waits for."""
+        self.lagging: set[str] = set()
+        """Those for which systemd may have an older cpuset than the one applied."""
         self._turns: tuple[dict[str, None], ...] = ({}, {}, {})
         """The due cgroups that only give CPUs up, that swap them, and that only take them."""
 
     def state(self, path: str) -> WriteState:
         if path in self.bypassed:
             return WriteState.BYPASSED
-        if path in self.due:
+        if path in self.due or path in self.widening:
             return WriteState.DUE
         if path in self.in_flight:
             return WriteState.IN_FLIGHT
         return WriteState.APPLIED if path in self.applied else WriteState.UNKNOWN
 
+    def is_at_rest(self, path: str) -> bool:
+        """Whether the files say what was applied, and nothing but a wider pool is on its way."""
+        busy = path in self.due or path in self.in_flight or path in self.bypassed
+        return path in self.applied and not busy
+
     def want(self, path: str, setting: Setting) -> None:
         if self.bypassed.get(path, setting) != setting:
             del self.bypassed[path]
-        self._set_due(path, setting if self.applied.get(path) != setting else None)
+        if (self.due.get(path) or self.widening.get(path, setting)).cpus != setting.cpus:
+            self.lagging.add(path)  # A reload may have read the older one from a drop-in.
+        differs = self.applied.get(path) != setting or path in self.lagging
+        self._set_due(path, setting if differs else None)
 
     def owe(self, path: str, setting: Setting | None) -> None:
         """Make the whole of `setting` due, whatever was applied before."""
@@ -72,6 +87,7 @@ class Writes:
     def invalidate(self, path: str) -> None:
         """Forget the cgroup, so that all of the next setting wanted for it is written."""
         self._set_due(path, None)
+        self.lagging.discard(path)
         for table in (self.applied, self.bypassed):
             table.pop(path, None)
 
@@ -82,7 +98,7 @@ class Writes:
 
     def invalidate_all(self) -> None:
         """Forget every cgroup. Calls in flight cannot be called back, so they stay."""
-        for table in (self.applied, self.due, self.bypassed):
+        for table in (self.applied, self.due, self.bypassed, self.widening, self.lagging):
             table.clear()
         self._turns = ({}, {}, {})
 
@@ -102,6 +118,9 @@ class Writes:
         for path in paths:
             setting, before = self.due[path], self.applied.pop(path, _NOTHING)
             self._set_due(path, None)
+            if path in self.lagging:  # With any other property, systemd would write the old pool.
+                self.lagging.remove(path)
+                before = before._replace(cpus=EMPTY)
             # systemd would invent a slice that does not exist, and leave its drop-in behind.
             if not exists(path):
                 continue
@@ -119,6 +138,7 @@ class Writes:
 
     def _set_due(self, path: str, setting: Setting | None) -> None:
         self.due.pop(path, None)
+        self.widening.pop(path, None)
         for turn in self._turns:
             turn.pop(path, None)
         if setting:

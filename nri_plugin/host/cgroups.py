@@ -20,7 +20,7 @@ from nri_plugin.allocation.runtimes import SUB_CGROUP
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.workload import DEFAULT_PERIOD_US
 from nri_plugin.config.paths import HostPaths
-from nri_plugin.host.kernelfile import read_text
+from nri_plugin.host.kernelfile import read_text, write_text
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 DEFAULT_WEIGHT = 100
@@ -160,6 +160,14 @@ class Cgroups:
         )
         text = read_text(f"{self.mount}/{path}/hugetlb.{page_bytes >> shift}{unit}B.max") or ""
         return int(text) if text.isdecimal() and int(text) < _NO_LIMIT_BYTES else 0
+
+    def write_cpus(self, path: str, cpus: CpuSet) -> None:
+        """Change a cpuset that the cgroup has already, at the least cost. Raises OSError."""
+        write_text(f"{self.mount}/{path}/cpuset.cpus", str(cpus))
+
+    def has_cpus(self, path: str, cpus: CpuSet) -> bool:
+        """Whether the cgroup's own cpuset is this one, at the least cost."""
+        return read_text(f"{self.mount}/{path}/cpuset.cpus") == str(cpus)
 
     def write(self, path: str, setting: Setting) -> None:
         """Write a setting to the cgroup's files, and to crun's copies of them. Raises OSError."""

@@ -38,15 +38,17 @@ class DropIns:
 
     def write(self, unit: str, text: str) -> None:
         """Replace the drop-in, so that systemd never reads half of it. Raises OSError."""
-        directory = self.directory(unit)
-        with suppress(FileExistsError):
-            directory.mkdir()
-            directory.chmod(0o755)
-        draft = directory / f".{self._name}.new"
+        draft = self._draft(unit)
         draft.write_text(f"{HEADER}\n{text}\n")
         draft.chmod(0o644)
         os.utime(draft, _LONG_AGO)
-        draft.replace(directory / self._name)
+        draft.replace(draft.with_name(self._name))
+
+    def link(self, unit: str, to_unit: str) -> None:
+        """Make the drop-in a symbolic link to another unit's. Raises OSError."""
+        draft = self._draft(unit)
+        draft.symlink_to(f"../{to_unit}.d/{self._name}")
+        draft.replace(draft.with_name(self._name))
 
     def remove(self, unit: str) -> None:
         """Remove the drop-in, and its directory if that has no others. Raises OSError."""
@@ -55,3 +57,12 @@ class DropIns:
             (directory / name).unlink(missing_ok=True)
         with suppress(OSError):
             directory.rmdir()
+
+    def _draft(self, unit: str) -> Path:
+        directory = self.directory(unit)
+        with suppress(FileExistsError):
+            directory.mkdir()
+            directory.chmod(0o755)
+        draft = directory / f".{self._name}.new"
+        draft.unlink(missing_ok=True)
+        return draft

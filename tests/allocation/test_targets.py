@@ -17,8 +17,8 @@ def test_a_move_of_the_pool_revises_only_the_pods_that_run_in_it():
     for name, count in {"exclusive": 2, "fractional": 0.5, "leaving": 2}.items():
         world.run(name, count)
     revision = revision_after_deleting(world, "leaving")
-    in_pool = QOS | {"kubepods/podfractional"}
-    assert revision.settings == dict.fromkeys(in_pool, Setting(world.books.pool))
+    assert revision.settings == dict.fromkeys(QOS, Setting(world.books.pool))
+    assert revision.followers == {"kubepods/podfractional": Setting(world.books.pool)}
     assert revision.dropped == ["kubepods/podleaving", "kubepods/podleaving/s-leaving"]
 
 
@@ -27,7 +27,7 @@ def test_with_no_reserved_cpu_in_the_pool_for_pause_every_pod_follows_the_pool()
     owned = world.run("staying", 2)
     world.run("leaving", 2)
     revision = revision_after_deleting(world, "leaving")
-    assert revision.settings["kubepods/podstaying"].cpus == owned | world.books.pool
+    assert revision.followers["kubepods/podstaying"].cpus == owned | world.books.pool
 
 
 def test_a_move_of_the_pool_leaves_the_shared_neighbours_of_an_exclusive_container_alone():
@@ -38,5 +38,5 @@ def test_a_move_of_the_pool_leaves_the_shared_neighbours_of_an_exclusive_contain
     owned = world.run("many", 2)
     world.run("leaving", 2)
     revision = revision_after_deleting(world, "leaving")
-    assert revision.settings.keys() == QOS | {"kubepods/podmany"}
+    assert (revision.settings.keys(), revision.followers.keys()) == (QOS, {"kubepods/podmany"})
     assert world.cpus("many/shared-0") == world.books.rules.machine.online - owned

@@ -152,6 +152,9 @@ class World:
         if setting.quota:
             self.quotas[path] = max(setting.quota, 0)
 
+    def write_cpus(self, path, cpus):
+        self.cpusets[path] = cpus
+
     # What kubelet and the runtime do.
 
     def pod(self, name, total=0, qos=Qos.GUARANTEED, **annotations):

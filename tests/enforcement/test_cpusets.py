@@ -45,6 +45,7 @@ def test_a_move_of_the_pool_is_one_call_for_each_slice_and_touches_no_scope(runn
     systemd.calls.clear()
     pod.start()
     assert systemd.allowed[BURSTABLE] == fractional.cpus() == M16.online - pod.cpus()
+    wait_until(lambda: systemd.allowed[fractional.cgroup.rpartition("/")[2]] == fractional.cpus())
     assert sorted(name for _, name in systemd.calls) == ["AllowedCPUs"] * 4 + ["CPUQuotaPerSecUSec"]
     assert all(unit.endswith(".slice") for unit, _ in systemd.calls)
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from nri_plugin.allocation.targets import Targets
+from nri_plugin.enforcement.actuator import Actuator
 from nri_plugin.enforcement.cpusets import Cpusets
 from nri_plugin.enforcement.enforcer import Enforcer
 from nri_plugin.host.systemd import Unreachable
@@ -32,6 +33,7 @@ class Host:
 
     def __init__(self, chance):
         self.files, self.properties, self.chance, self.healthy = {}, {}, chance, False
+        self._connection = asyncio.Lock()
 
     def exists(self, path):
         return True
@@ -43,7 +45,14 @@ class Host:
         if setting.cpus:
             self.files[path] = setting.cpus
 
+    def write_cpus(self, path, cpus):
+        self.files[path] = cpus
+
     async def set(self, changes):
+        async with self._connection:
+            return await self._set(changes)
+
+    async def _set(self, changes):
         for path, values in changes:
             delays = [0.002] if self.healthy else [0.002] * 12 + [0.05, 0.3, 2]
             await asyncio.sleep(self.chance.choice(delays))
@@ -56,13 +65,30 @@ class Host:
         return {}
 
 
+class Reloads(Actuator):
+    """Has systemd read the followers' drop-ins at any moment, and write what they say."""
+
+    def __init__(self, host):
+        self._host, self._drop_ins = host, {}
+
+    def revise(self, books, revision):
+        if self._host.chance.random() < 0.3:
+            self._host.files |= self._drop_ins
+            self._host.properties |= self._drop_ins
+        for path in revision.dropped:
+            self._drop_ins.pop(path, None)
+        for path in revision.settings.keys() & self._drop_ins.keys():
+            self._drop_ins[path] = revision.settings[path].cpus
+        self._drop_ins |= {path: each.cpus for path, each in revision.followers.items()}
+
+
 class EnforcedWorld(World):
     def __init__(self, host):
-        self._cpusets = Cpusets(host, host)
+        self._cpusets, self._reloads = Cpusets(host, host), Reloads(host)
         super().__init__()
 
     def make_enforcer(self):
-        return Enforcer(self._cpusets, [], defer=lambda work: work())
+        return Enforcer(self._cpusets, [self._reloads], defer=lambda work: work())
 
     def wrong(self, cpusets):
         wanted = Targets().revise(self.books, self.books.pods).settings.items()

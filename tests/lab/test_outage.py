@@ -108,11 +108,18 @@ def test_with_wait_a_new_pod_waits_and_then_starts_pinned(node, form):
 
 
 def test_a_reload_of_systemd_during_an_outage_changes_nothing(node):
-    (pod,) = node.run(manifest("db", 2, initContainers=[sidecar("proxy", "200m")]))
+    with_proxy = manifest("db", 2, initContainers=[sidecar("proxy", "200m")])
+    pod, leaving = node.run(with_proxy, manifest("leaving", 1))
     cpus = pod.resize(3)
     eventually(lambda: pod.quotas() == ["max", "max"])
+    node.delete(leaving)  # The pool moves, so the pods in it get their drop-ins.
+    eventually(lambda: pod.cpus("proxy") == node.pool() == ALL - cpus)
     node.undo.callback(node.sh, "systemctl start nri-cpuset")
-    node.sh("systemctl stop nri-cpuset; systemctl daemon-reload")
+    node.sh("systemctl stop nri-cpuset")
+    # As if the daemon had died before it could tell systemd.
+    unit = node.sh(f"basename {pod.cgroup}")
+    node.sh(f"sed -i '/^AllowedCPUs=./s/=.*/=0-15/' /run/systemd/transient/{unit}.d/50-AllowedC*")
+    node.sh("systemctl daemon-reload")
     checks = node.sh("nri-cpuset doctor || true")
 
     assert (pod.cpus(), pod.quotas()) == (cpus, ["max", "max"])
