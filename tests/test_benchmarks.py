@@ -80,10 +80,10 @@ def test_the_labs_benchmark_waits_for_disjoint_masks(tmp_path, masks, left):
             lab.watched_times(said)
 
 
-def test_the_labs_benchmark_needs_both_replies():
-    before = {"CreateContainer": [3, 1.0], "StartContainer": [3, 1.0]}
-    after = {"CreateContainer": [5, 1.5], "StartContainer": [5, 3.0]}
+def test_the_labs_benchmark_needs_every_reply():
+    before = dict.fromkeys(lab.REPLIES, (3, 1.0))
+    after = dict.fromkeys(lab.REPLIES, (5, 1.5)) | {"StartContainer": [5, 3.0]}
     replies = lab.describe_replies([lab.reply_seconds(before, after, 2)])
-    assert replies == "CreateContainer 250.0 ms, StartContainer 1000.0 ms"
+    assert "CreateContainer 250.0 ms, StartContainer 1000.0 ms" in replies
     with pytest.raises(AssertionError, match="0 replies to StartContainer"):
         lab.reply_seconds(before, after | {"StartContainer": [3, 1.0]}, 2)

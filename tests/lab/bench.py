@@ -1,6 +1,6 @@
 """What the daemon costs on a node with real systemd and a real kernel, beside kubelet's own policy.
 
-usage: python -m tests.lab.bench [starts] [busy] [switches]
+usage: python -m tests.lab.bench [targets] [starts] [busy] [switches]
 
 It uses the running guest, or boots one, and discards it at the end. The figures come from an
 emulator, so only their ratios mean anything.
@@ -13,14 +13,18 @@ from statistics import median
 
 from tests.lab import product
 from tests.lab.guest import eventually, is_running, lab
-from tests.lab.node import FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
+from tests.lab.node import CONFIG, FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
 from tests.lab.pods import IDLE, SPIN, container, manifest
 from tests.lab.switches import start_busy_daemons, threads_of, traced
 
 STARTS = 5
 TRACE_S = 15
 OVERLAP_LIMIT_S = 40
-REPLIES = ("CreateContainer", "StartContainer")
+REPLIES = ("RunPodSandbox", "CreateContainer", "StartContainer", "PostStartContainer")
+IN_POOL = 40
+BURST, BURSTS = 10, 3
+CATCH_UP_S = 3
+"""By then the daemon has told systemd of the last pod's exit."""
 
 
 def shared_pods(numbers):
@@ -29,14 +33,12 @@ def shared_pods(numbers):
 
 
 def reply_totals(node):
-    """For each of the two replies, how many there have been and their seconds in all."""
-    return {
-        method: [
-            node.metric(f"request_duration_seconds_{part}", method=method)
-            for part in ("count", "sum")
-        ]
-        for method in REPLIES
-    }
+    """For each reply of a start, how many there have been and their seconds in all."""
+    counts, sums = (
+        {has["method"]: value for has, value in node.samples(f"request_duration_seconds_{part}")}
+        for part in ("count", "sum")
+    )
+    return {method: [counts.get(method, 0), sums.get(method, 0)] for method in REPLIES}
 
 
 def reply_seconds(before, after, pods):
@@ -133,6 +135,8 @@ def with_static_policy(node, neighbour, label):
 
 
 def with_updates_in_replies(node):
+    """Return the seconds that the runtime takes to update every running container."""
+
     def output():
         return node.sh("journalctl --unit=lab-updater --output=cat")
 
@@ -142,8 +146,10 @@ def with_updates_in_replies(node):
         node.undo.callback(node.sh, "systemctl stop lab-updater; systemctl start nri-cpuset")
         eventually(lambda: "synchronized" in output())
         node.run(manifest("updating", 2))
-        for count, seconds in re.findall(r"updated (\d+) (\S+)", output()):
-            print(f"updating {count} containers through a reply: {float(seconds):.2f} s")
+        count, seconds = re.search(r"updated (\d+) (\S+)", output()).groups()
+        print(f"updating {count} containers through a reply: {float(seconds):.2f} s")
+    node.connected()
+    return float(seconds)
 
 
 def with_every_cpu_busy(node):
@@ -175,8 +181,68 @@ def report_slowest_replies(node):
 
 def report_service(node):
     peak = int(node.sh(f"cat {OUR_CGROUP}/memory.peak")) / 2**20
+    resident = node.sh(f"grep -E 'VmHWM|VmRSS' /proc/{node.service('MainPID')}/status | xargs")
     throttled = node.sh(f"grep -E 'nr_periods|throttled' {OUR_CGROUP}/cpu.stat | xargs")
-    print(f"the service: peak memory {peak:.0f} MiB, {throttled}")
+    print(f"the service: peak memory {peak:.0f} MiB with its page cache; {resident}; {throttled}")
+
+
+def replies_of_a_start(node, label):
+    """Return the median, over several exclusive pods, of the sum of all replies to its start."""
+    replies = []
+    for _ in range(STARTS):
+        node.sh(f"sleep {CATCH_UP_S}")
+        before = reply_totals(node)
+        (pod,) = node.run(manifest("measured", 2))
+        replies.append(reply_seconds(before, reply_totals(node), 1))
+        assert len(pod.first_cpus()) == 2
+        node.delete(pod)
+    sums = [sum(each.values()) for each in replies]
+    listed = ", ".join(f"{each * 1000:.0f}" for each in sums)
+    print(f"all replies of a start {label}: {listed} ms; medians: {describe_replies(replies)}")
+    return median(sums)
+
+
+def bursts(node, label):
+    """Return the median of the seconds from creating many exclusive pods until the last runs."""
+    first_command = (
+        f"echo began $(cat /proc/uptime) $(grep Cpus_allowed_list /proc/self/status); {IDLE}"
+    )
+    app, times = container("app", 1, command=["sh", "-c", first_command]), []
+    for number in range(BURSTS):
+        created = float(node.sh("cat /proc/uptime").split()[0])
+        pods = node.run(*(manifest(f"burst-{number}-{n}", app=app) for n in range(BURST)))
+        said = [pod.logged("began").split() for pod in pods]
+        assert all(words[4].isdigit() for words in said), f"not all were pinned: {said}"
+        times.append(max(float(words[1]) for words in said) - created)
+        # kubelet takes a deleted pod's CPUs back only once its containers are removed.
+        node.kubectl("delete", "pod", *(pod.name for pod in pods))
+        node.delete(*pods)
+    print(f"{BURST} pods at once, {label}: {', '.join(f'{each:.1f}' for each in times)} s")
+    return median(times)
+
+
+def report_target(what, value, most):
+    print(f"{what}: {value:.3g}, at most {most}: {'pass' if value <= most else 'MISS'}", flush=True)
+
+
+def targets(node):
+    """The targets that need real systemd, with the config that `install` writes."""
+    config = node.sh(f"cat {CONFIG}")
+    assert all(each in config for each in ("hostIsolation: slices", "kubeconfig:")), config
+    with static_policy(node):
+        node.delete(*node.run(manifest("warming-up")))  # kubelet has only just started.
+        static = bursts(node, "static policy")
+    node.connected()
+    node.delete(*node.run(manifest("warming-up")))
+    report_target("a burst / under the static policy", bursts(node, "nri-cpuset") / static, 1.1)
+
+    alone = replies_of_a_start(node, "alone")
+    for first in range(0, IN_POOL, 10):
+        node.run(*(manifest(f"in-pool-{n}", "50m") for n in range(first, first + 10)))
+    beside = replies_of_a_start(node, f"beside {IN_POOL} Guaranteed pods")
+    report_target("a start's replies beside them / alone", beside / alone, 3)
+    report_service(node)
+    report_target("the same / updating them", beside / with_updates_in_replies(node), 1 / 50)
 
 
 def starts(node):
@@ -210,7 +276,7 @@ def switches(node):
         count_switches(node, "static policy")
 
 
-STAGES = {"starts": starts, "busy": with_every_cpu_busy, "switches": switches}
+STAGES = {"targets": targets, "starts": starts, "busy": with_every_cpu_busy, "switches": switches}
 
 
 def main():
