@@ -67,7 +67,8 @@ class Targets:
                 self._paths[uid] = list(settings)
                 revised |= settings
             dropped += [path for path in before if path not in settings]
-        followers, only_pool = {}, Setting(pool)
+        followers: dict[str, Setting] = {}
+        only_pool = Setting(pool)
         for uid in uids if pool == self._pool else self._in_pool:
             if uid in self._in_pool:
                 path, own = self._in_pool[uid]
