@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chart.helm import NAME, needs_helm, render
 from tests.examples import ROOT, can_build_packages
 
 pytestmark = pytest.mark.skipif(
@@ -54,6 +55,27 @@ def test_the_image_simulates_through_its_entry_point(built, tmp_path):
     config = unpack_image(built["image"], tmp_path)
     environment = dict(each.split("=", 1) for each in config["Env"])
     assert "Shared pool" in inside(tmp_path, *config["Entrypoint"], "simulate", env=environment)
+
+
+@as_root
+@needs_helm
+def test_the_charts_probes_work_with_the_images_programs(built, tmp_path):
+    unpack_image(built["image"], tmp_path, layers=slice(1))
+    (container,) = render()["DaemonSet", NAME]["spec"]["template"]["spec"]["containers"]
+    file, environment = tmp_path / "line", {"PATH": "/bin", "NRI_CPUSET_READINESS": "/line"}
+
+    def probe(kind):
+        command = [shutil.which("chroot"), tmp_path, *container[f"{kind}Probe"]["exec"]["command"]]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    assert probe("readiness") == (1, "starting\n")
+    for line, status in (("NRI is `off`; $see * why\n", 1), ("ready\n", 0)):
+        file.write_text(line)
+        assert probe("readiness") == (status, line)
+        assert probe("liveness") == (0, "")
+    os.utime(file, (1, 1))
+    assert probe("liveness") == (1, "")
 
 
 @as_root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from nri_plugin.setup.first_config import carried_over, first_isolation
 
 LABEL = "nri-cpuset/config"
 DEFAULT = "default"
+
+_HAD_SLICES = "slices-chosen"
+"""A file in `stateDir`. It keeps an update from letting host daemons back onto exclusive CPUs."""
 
 
 def pod_config(fixed: Mapping[str, Any]) -> Config:
@@ -71,10 +75,11 @@ def _write(target: Path, heading: str, settings: dict[str, Any]) -> None:
 
 
 def _of_node(config: Config) -> dict[str, Any]:
-    """Return the part of a first config that is still true when it is next derived.
+    """Return the settings that a node gets unless the values have them.
 
-    The daemon follows kubelet's reservation by itself. kubelet's CPU options and memory policy
-    have to go before we can act, so a config that took them over would change at the next restart.
+    They are those of a first config, with two kinds left out. The daemon follows kubelet's
+    reservation by itself. And kubelet has to lose its CPU options and memory policy before we can
+    act, so a config that copied them would change at the pod's next start.
     """
     host = HostFiles(config.host_root)
     service = find_service(host)
@@ -84,8 +89,12 @@ def _of_node(config: Config) -> dict[str, Any]:
         raise UserError(f"kubelet's directory is {kubelet.root}; set the chart's kubeletRoot to it")
     theirs = carried_over(kubelet, read_machine(host.root), was_static=False)
     settings = {key: value for key, value in theirs.items() if key.startswith("topologyManager")}
-    if first_isolation(host, config.policy) is HostIsolation.SLICES:
+    mark = config.state_dir / _HAD_SLICES
+    if first_isolation(host, config.policy, had_slices=mark.exists()) is HostIsolation.SLICES:
         settings["hostIsolation"] = HostIsolation.SLICES.value
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
     return settings
 
 

@@ -96,11 +96,13 @@ def serve(directory: Path, fixed: dict[str, Any], readiness: Path) -> None:
 @fixed_option
 def mark_inactive(fixed: dict[str, Any]) -> None:
     """Label the node as inactive, if no daemon runs on it."""
-    from nri_plugin.chart import serve
+    import asyncio
+
     from nri_plugin.chart.configs import pod_config
+    from nri_plugin.chart.node_labels import label_inactive
 
     with log_to_journal():
-        serve.mark_inactive(pod_config(fixed))
+        asyncio.run(label_inactive(pod_config(fixed)))
 
 
 @chart.command()
@@ -139,10 +141,8 @@ def remove(daemon_set: str, timeout: float, kubeconfig: Path | None) -> None:
     import asyncio
 
     from nri_plugin.chart import removal
-    from nri_plugin.config.schema import SERVICE_ACCOUNT, Config
-    from nri_plugin.kube.api import Api
+    from nri_plugin.scheduler.access import cluster_api
 
     namespace, _, name = daemon_set.partition("/")
-    api = Api(Config(kubeconfig=kubeconfig or SERVICE_ACCOUNT, node_name="none"))
     with log_to_journal():
-        asyncio.run(removal.remove(api, namespace, name, timeout))
+        asyncio.run(removal.remove(cluster_api(kubeconfig), namespace, name, timeout))

@@ -64,7 +64,7 @@ class Config:
     kubelet_root: Path = Path("/var/lib/kubelet")
     kubelet_config: Path = Path("/var/lib/kubelet/config.yaml")
     kubeconfig: Path | str | None = None
-    """SERVICE_ACCOUNT, or a file by the host's name for it, since its links may change."""
+    """SERVICE_ACCOUNT, or a path without `hostRoot`: its links are followed anew at each use."""
     node_name: str = ""
     publish_topology: bool = False
     evict_refused_after: float = 0.0
@@ -95,11 +95,11 @@ class Key:
     """The field of Config that it sets, or `policy.` and one of Policy. Empty for no effect."""
     needs_restart: bool = False
     empty_counts: bool = False
-    """Whether the key means something without a value. Otherwise it then counts as absent."""
+    """Whether an empty value is read too. For other keys, one counts as absent."""
     note: str = ""
     """Its comment in the config that `install` writes."""
     example: object = None
-    """The value that this config shows, commented out, where kubelet has no such setting."""
+    """The value that `install` writes as a comment, if it does not set the key."""
 
 
 def _kubeconfig(value: object) -> Path | str:

@@ -33,8 +33,11 @@ def user_login(kubeconfig: Path | None, context: str) -> Login:
     """Return the login that kubectl would use with these flags, or raise UserError."""
     listed = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
     files = [kubeconfig] if kubeconfig else listed or [Path.home() / ".kube/config"]
-    present = [each for each in files if os.path.exists(each)] or files[:1]
-    login = read_login(HostPaths(), *(each.absolute() for each in present), context=context)
+    present = [each for each in files if os.path.exists(each)]
+    if not (present or kubeconfig or context) and os.environ.get("KUBERNETES_SERVICE_HOST"):
+        return service_account_login()
+    names = (each.absolute() for each in present or files[:1])
+    login = read_login(HostPaths(), *names, context=context)
     if isinstance(plugin := login.user.get("exec"), dict):
         return Login(login.cluster, login.user | {"exec": _as_kubectl_runs_it(plugin)})
     return login

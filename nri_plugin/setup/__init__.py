@@ -1,1 +1,1 @@
-"""Setting a node up. `discovery` reads it into `facts`, which `checks` judge and `steps` act on."""
+"""Setting a node up: `facts` reads it, `checks` judge it, and `steps` act on it."""

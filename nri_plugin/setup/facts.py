@@ -24,7 +24,6 @@ from nri_plugin.config.values import in_file, keyed
 from nri_plugin.control.client import ask
 from nri_plugin.daemon.supervisor import readiness_file
 from nri_plugin.errors import UserError
-from nri_plugin.host import systemd
 from nri_plugin.host.discovery.containerd import Containerd, containerd_version, find_containerd
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.kubelet import Kubelet, KubeletService, find_kubelet, find_service
@@ -32,9 +31,9 @@ from nri_plugin.host.discovery.programs import Version, find_process, flag_value
 from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.node_rules import read_rules
 from nri_plugin.host.sysfs import read_machine
+from nri_plugin.host.systemd import UNIT
 from nri_plugin.setup.first_config import carried_over, first_isolation, kubelets_credentials
 
-UNIT = systemd.UNIT
 UNIT_FILE = f"/etc/systemd/system/{UNIT}"
 
 

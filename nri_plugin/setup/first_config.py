@@ -81,12 +81,12 @@ def kubelets_credentials(host: HostPaths, kubelet: Kubelet | None) -> dict[str, 
     return {"kubeconfig": str(path)}
 
 
-def first_isolation(host: HostPaths, policy: Policy) -> HostIsolation:
-    """Choose `slices` where `auto` would make no partitions, unless it would do harm."""
+def first_isolation(host: HostPaths, policy: Policy, *, had_slices: bool = False) -> HostIsolation:
+    """Choose `slices` where `auto` would make no partitions, unless it is new and may do harm."""
     auto = wanted_isolation(HostIsolation.AUTO, policy)
-    if (auto.makes_partitions and partitions_supported(host.root)) or against_slices(host):
+    if auto.makes_partitions and partitions_supported(host.root):
         return HostIsolation.AUTO
-    return HostIsolation.SLICES
+    return HostIsolation.SLICES if had_slices or not against_slices(host) else HostIsolation.AUTO
 
 
 def against_slices(host: HostPaths) -> str:

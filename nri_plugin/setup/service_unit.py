@@ -14,7 +14,8 @@ from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.schema import DEFAULT_PATH, Config
 from nri_plugin.errors import UserError
 from nri_plugin.host.kernel import erases_thread_masks
-from nri_plugin.setup.facts import UNIT, NodeFacts
+from nri_plugin.host.systemd import UNIT
+from nri_plugin.setup.facts import NodeFacts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _HOMES = ("/home", "/root", "/run/user")

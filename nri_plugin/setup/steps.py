@@ -18,7 +18,8 @@ from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.systemd import command_line
 from nri_plugin.host.lock import is_locked
-from nri_plugin.setup.facts import UNIT, UNIT_FILE, NodeFacts
+from nri_plugin.host.systemd import UNIT
+from nri_plugin.setup.facts import UNIT_FILE, NodeFacts
 from nri_plugin.setup.first_config import HEADER, config_text
 from nri_plugin.setup.ownership import has_pod, has_service
 from nri_plugin.setup.service_unit import Installation
@@ -45,6 +46,7 @@ class SetupStep:
 
 
 def require_root(node: NodeFacts) -> None:
+    """Raise UserError unless this is root on the node itself, and not in the chart's pod."""
     if readiness_file():
         raise UserError("this is the chart's pod: use `helm upgrade` or `helm uninstall`")
     if node.host.is_live and os.geteuid() != 0:
@@ -111,7 +113,7 @@ def passes_to_pod(node: NodeFacts) -> bool:
 
 
 def _own_directories(node: NodeFacts, precious: Sequence[Path]) -> list[Path]:
-    """Return those of `runDir` and `stateDir` that hold nothing else, as far as can be told."""
+    """Return `runDir` and `stateDir`, without one that may also hold someone else's files."""
     # Below a `hostRoot`, the config has the defaults with their links followed already.
     host, defaults = node.host, (Config().run_dir, Config().state_dir)
     linked = [host.ours(name) for name in defaults if host.entry(name).is_symlink()]

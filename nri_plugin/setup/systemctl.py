@@ -10,7 +10,7 @@ import os
 import subprocess
 
 from nri_plugin.errors import UserError
-from nri_plugin.setup.facts import UNIT
+from nri_plugin.host.systemd import UNIT
 
 JOURNAL = "see `journalctl -u nri-cpuset -n 20`"
 RELOAD_COST = (

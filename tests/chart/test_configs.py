@@ -5,6 +5,7 @@ import pytest
 from nri_plugin.chart.configs import Configs
 from nri_plugin.config.schema import read_settings
 from nri_plugin.errors import UserError
+from nri_plugin.setup import first_config
 from tests.trees import write_tree
 
 
@@ -50,6 +51,17 @@ def test_host_daemons_leave_exclusive_cpus(chart, kernel, settings, isolation):
     write_tree(chart.node.host.root, {"proc/sys/kernel/osrelease": kernel})
     chart.set_config("default", **settings)
     assert written(chart).get("hostIsolation") == isolation
+
+
+def test_slices_outlast_an_update_as_they_would_in_a_first_config(chart, monkeypatch):
+    write_tree(chart.node.host.root, {"proc/sys/kernel/osrelease": "6.12.0"})
+    assert written(chart)["hostIsolation"] == "slices"
+    monkeypatch.setattr(first_config, "pinned_services", lambda *_: ["new.service"])
+    assert written(chart)["hostIsolation"] == "slices"
+
+    write_tree(chart.node.host.root, {"sys/fs/cgroup/init.scope/cpuset.cpus.exclusive": ""})
+    chart.set_config("default", cpuManagerPolicyOptions=["strict-cpu-reservation"])
+    assert "hostIsolation" not in written(chart), "auto makes partitions"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,15 @@
 """The chart on a real API server, which has no kubelet or controller to run its pods."""
 
+import json
+import shutil
+
 import httpx2
 import pytest
+from click.testing import CliRunner
 
+from nri_plugin.cli import main
+from nri_plugin.config.kubeconfig import read_login
+from nri_plugin.config.paths import HostPaths
 from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.simulation.pod import Pod, make_pod
 from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm, render
@@ -141,3 +148,19 @@ def test_the_definition_comes_only_where_it_is_wanted():
     on = {"pool": {"publishTopology": True}}
     assert kinds(configs=on) - kinds() == {"CustomResourceDefinition"}
     assert kinds(configs=on, installTopologyCRD=False) == kinds()
+
+
+@pytest.mark.usefixtures("release")
+def test_in_the_pod_nodes_uses_the_token(cluster, monkeypatch, tmp_path):
+    values = {"config": {"publishTopology": True}}
+    helm("upgrade", NAME, CHART, values=values, kubeconfig=cluster.admin_kubeconfig)
+    wait_until(lambda: cluster.http.get(TOPOLOGIES).is_success)
+    login = read_login(HostPaths(), cluster.kubeconfig({"token": token_of(cluster)}))
+    (tmp_path / "token").write_text(login.user["token"])
+    shutil.copy(login.cluster["certificate-authority"], tmp_path / "ca.crt")
+    monkeypatch.setattr("nri_plugin.config.kubeconfig.SERVICE_ACCOUNT_DIR", tmp_path)
+    in_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(cluster.port)}
+    without_file = {"HOME": str(tmp_path), "KUBECONFIG": None}
+    result = CliRunner().invoke(main, ["nodes", "--json"], env=in_pod | without_file)
+    assert result.exit_code == 0, result.output
+    assert "nodes" in json.loads(result.stdout)

@@ -235,6 +235,8 @@ def test_each_fault_is_named_by_its_own_check_alone(tree, files, name, verdict, 
         ({CONTAINERD: NRI + "disable_connections = true"}, "disable_connections = false"),
         ({CONTAINERD: 'disabled_plugins = ["io.containerd.nri.v1.nri"]'}, "disabled_plugins"),
         ({CONTAINERD: NRI + 'socket_path = "/run/x.sock"'}, "nriSocket: /run/x.sock"),
+        # The chart's pod cannot run a containerd that needs a newer glibc than its image has.
+        ({"usr/bin/containerd": "#!/bin/sh\nexit 1"}, "1.7 has NRI off"),
     ],
 )
 def test_why_nri_does_not_answer(tree, files, fix):

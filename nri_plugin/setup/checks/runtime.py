@@ -67,44 +67,63 @@ def nri(node: NodeFacts) -> Finding:
         fix = "In a file of /etc/crio/crio.conf.d, set:\n    [crio.nri]\n    enable_nri = true\n"
         return fail(problem, f"{fix}Then:\n    systemctl restart crio")
     try:
-        containerd = node.containerd
+        fix = _how_to_turn_nri_on(node)
     except UserError as error:
         if not problem:
             raise
         return fail(problem, f"Correct this first: {error}")
-    plugin = containerd.nri_plugin
-    heading = f'set:\n    [plugins."{plugin}"]\n      '
-    if containerd.has_short_names and not containerd.settings:
-        heading = f'set:\n    version = 2\n    [plugins."{NRI_PLUGIN}"]\n      '
-    elif containerd.has_short_names:
-        heading = (
-            "which has no `version = 2` and so uses short names, set:\n    [plugins.nri]\n      "
-        )
-    if plugin in containerd.settings.get("disabled_plugins", ()):
-        fix = edit_containerd(node, f'take "{plugin}" out of disabled_plugins.')
-    elif containerd.nri.get("disable", containerd.before_2):
-        fix = edit_containerd(node, f"{heading}disable = false", plugin)
-    elif containerd.nri.get("disable_connections"):
-        fix = edit_containerd(node, f"{heading}disable_connections = false", plugin)
-    else:
-        fix = ""
-
     if fix and problem:
         return fail("NRI is turned off in containerd", fix)
     if fix:
         return warn(
             "NRI answers, but containerd's config will turn it off at the next restart", fix
         )
-    if not problem:
-        return ok(f"the runtime listens on {path}")
-    theirs = str(containerd.nri.get("socket_path") or Config().nri_socket)
-    if theirs.removeprefix("/var") != str(node.host.theirs(path)).removeprefix("/var"):
-        fix = f"containerd's socket is elsewhere. In {node.config_path}, set:\n"
-        fix += f"    nriSocket: {theirs}"
+    if problem:
+        return fail(problem, _how_to_reach_nri(node))
+    return ok(f"the runtime listens on {path}")
+
+
+def _how_to_turn_nri_on(node: NodeFacts) -> str:
+    """Return the edit that containerd's config needs, or nothing if it has NRI on."""
+    containerd = node.containerd
+    plugin = containerd.nri_plugin
+    if plugin in containerd.settings.get("disabled_plugins", ()):
+        return edit_containerd(node, f'take "{plugin}" out of disabled_plugins.')
+    if containerd.nri.get("disable", containerd.before_2):
+        return _set_in_nri_table(node, "disable = false")
+    if containerd.nri.get("disable_connections"):
+        return _set_in_nri_table(node, "disable_connections = false")
+    return ""
+
+
+def _set_in_nri_table(node: NodeFacts, line: str) -> str:
+    containerd = node.containerd
+    if not containerd.has_short_names:
+        heading = f'set:\n    [plugins."{NRI_PLUGIN}"]'
+    elif containerd.settings:
+        heading = "which has no `version = 2` and so uses short names, set:\n    [plugins.nri]"
     else:
-        fix = "Start the runtime, or restart it if its config has changed:\n"
-        fix += f"    systemctl restart {_unit(node)}"
-    return fail(problem, fix)
+        heading = f'set:\n    version = 2\n    [plugins."{NRI_PLUGIN}"]'
+    return edit_containerd(node, f"{heading}\n      {line}", containerd.nri_plugin)
+
+
+def _how_to_reach_nri(node: NodeFacts) -> str:
+    """Say what to try if the socket does not answer, though the config does not turn NRI off."""
+    settings = node.containerd.nri
+    theirs = str(settings.get("socket_path") or Config().nri_socket)
+    ours = str(node.host.theirs(node.paths.nri_socket))
+    if theirs.removeprefix("/var") != ours.removeprefix("/var"):
+        return (
+            f"containerd's socket is elsewhere. In {node.config_path}, set:\n"
+            f"    nriSocket: {theirs}"
+        )
+    if node.containerd_version is None and "disable" not in settings:
+        edit = _set_in_nri_table(node, "disable = false")
+        return f"containerd's version is unknown, and 1.7 has NRI off by default. {edit}"
+    return (
+        "Start the runtime, or restart it if its config has changed:\n"
+        f"    systemctl restart {_unit(node)}"
+    )
 
 
 def fail_closed(node: NodeFacts) -> Finding:
