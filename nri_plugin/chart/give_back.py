@@ -31,7 +31,7 @@ def give_back(config: Config, *, force: bool) -> None:
         log.info("this node is the service's, and stays as it is")
         return
     log.info("waiting for the daemon's pod to go")
-    # The supervisor holds the first, also while its daemon is down.
+    # The supervisor locks stateDir, also while its daemon is down. The daemon locks runDir.
     directories = config.state_dir, config.run_dir
     for directory in directories:
         while not try_lock(directory):

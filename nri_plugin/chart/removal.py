@@ -4,7 +4,7 @@ Helm has made a second DaemonSet by then. Its init container fails on a node wit
 containers, and its main container is ready once it has given the node back.
 
 1. Wait until every node has passed the first. If one does not, nothing has changed.
-2. Delete the daemon's DaemonSet. Nothing but this lets the main containers begin.
+2. Delete the daemon's DaemonSet. Each main container begins once its node's daemon has gone.
 3. Wait until they are all ready.
 """
 
@@ -55,7 +55,7 @@ async def remove(api: Api, namespace: str, name: str, seconds: float) -> None:
 
 
 class _Removal:
-    """The view of the removal's own DaemonSet."""
+    """Watches the pods of the removal's own DaemonSet, and deletes DaemonSets."""
 
     def __init__(self, api: Api, namespace: str, name: str, deadline: float) -> None:
         self._api, self._namespace, self._name, self._deadline = api, namespace, name, deadline

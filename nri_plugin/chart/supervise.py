@@ -21,7 +21,7 @@ from nri_plugin.chart.readiness import READY, STARTING, write_readiness
 SILENT_S = 30.0
 """The daemon reports every second. After this long without a word, it is killed."""
 STEADY_S = 60.0
-"""An exit after so long a run is a first failure again."""
+"""A daemon that has run for this long is restarted after the shortest pause."""
 LONGEST_PAUSE_S = 15.0
 
 _START_WITHIN_S = 60.0
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Keeps one daemon running, and the readiness file true to it, until a signal says stop."""
+    """Restarts the daemon and writes the readiness file, until a signal says stop."""
 
     def __init__(self, serve: Sequence[str], mark_inactive: Sequence[str], file: Path) -> None:
         """`serve` is the daemon's command. It prints a line for `file` to say that it is alive."""

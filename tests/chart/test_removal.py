@@ -1,13 +1,15 @@
 """The removal's Job, with its own rights on a real API server. The tests play the controllers."""
 
+import os
 import subprocess
 from contextlib import contextmanager
 
 import pytest
 
 from nri_plugin.simulation.node import COMMAND
-from tests.chart.helm import NAME, NAMESPACE, needs_helm, render
+from tests.chart.helm import CHART, HELM, NAME, NAMESPACE, helm, needs_helm, render
 from tests.daemon.support import wait_until
+from tests.examples import BASH, EXAMPLES
 
 pytestmark = needs_helm
 
@@ -108,3 +110,22 @@ def test_a_node_that_does_not_finish_is_named_and_a_check_that_passed_at_last_is
     with job(cluster, timeout=0) as process:
         assert process.wait(60) == 1
         assert f"given back.\n  {nodes[1]}: not done in time\nUninstall" in process.stderr.read()
+
+
+def test_a_failed_uninstall_leaves_no_pods_that_give_back_and_the_release_can_be_kept(cluster):
+    kubeconfig = cluster.admin_kubeconfig
+    helm("install", NAME, CHART, kubeconfig=kubeconfig)
+    try:
+        # No controller runs the Job.
+        failed = helm("uninstall", NAME, "--timeout=5s", kubeconfig=kubeconfig, check=False)
+        assert failed.returncode
+        wait_until(lambda: daemon_sets(cluster) == {NAME})
+
+        (rollback,) = [each.script for each in EXAMPLES if "helm rollback" in each.script]
+        path = f"{HELM.parent}:{os.environ['PATH']}"
+        environment = os.environ | {"PATH": path, "KUBECONFIG": str(kubeconfig)}
+        subprocess.run([*BASH, rollback], env=environment, check=True)
+        helm("upgrade", NAME, CHART, kubeconfig=kubeconfig)
+    finally:
+        helm("uninstall", NAME, "--no-hooks", kubeconfig=kubeconfig)
+        cluster.http.delete(f"{PATHS['Job']}/{REMOVAL}?propagationPolicy=Background")
