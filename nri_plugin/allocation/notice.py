@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
-from nri_plugin.allocation.room import held_for_others
+from nri_plugin.allocation.room import held_for_others, leaves_pool
 from nri_plugin.allocation.state import Claim, Container, Notice, Sizing
 from nri_plugin.allocation.workload import Size
 from nri_plugin.placement.request import Reason, Refusal
@@ -31,8 +31,7 @@ def keep_after_notice(
     now, notice, active = books.probe.now(), claim.notice, claim.grant.active
     shown = books.probe.wall_time() + delay
     standing = notice and len(notice.coming.cpus) == count and keep <= notice.coming.cpus
-    # Nothing holds the CPUs that it is to move to, so another container may have got them.
-    standing = standing and notice and notice.coming.cpus <= claim.grant.cpus | _free(books, claim)
+    standing = standing and notice and _can_have(books, claim, notice.coming.cpus)
     if notice and standing and not notice.withdrawn:
         notice = notice._replace(asked=now, deadline=min(notice.deadline, now + delay))
         if books.probe.announced_cpus(container) not in (None, notice.coming.active):
@@ -63,8 +62,10 @@ def keep_after_notice(
     return notice.coming.cpus
 
 
-def _free(books: Books, claim: Claim) -> CpuSet:
-    return books.free - held_for_others(books, [claim], firm=True)
+def _can_have(books: Books, claim: Claim, cpus: CpuSet) -> bool:
+    """Whether the CPUs that a container is to move to are still to be had. Nothing holds them."""
+    added, left = cpus - claim.grant.cpus, books.free - held_for_others(books, [claim], firm=True)
+    return not added or (added <= left and leaves_pool(books, claim, added))
 
 
 def withdraw_notice(books: Books, container: Container) -> None:

@@ -49,6 +49,11 @@ def held_for_others(books: Books, own: Sequence[Claim], *, firm: bool = False) -
     return books.held - CpuSet.union(claim.grant.cpus for claim in own)
 
 
+def leaves_pool(books: Books, own: Claim, cpus: CpuSet) -> bool:
+    """Whether a shared CPU is left beside `cpus`, once the pods that are starting have theirs."""
+    return bool(books.shareable - books.taken - cpus - held_for_others(books, [own], firm=True))
+
+
 def count_unbooked_pages(
     books: Books, room: Room, wanted: Mapping[str, int], own_nodes: Collection[int]
 ) -> None:

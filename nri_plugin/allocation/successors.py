@@ -10,7 +10,7 @@ from nri_plugin.allocation.eligibility import most_cpus
 from nri_plugin.allocation.memory_share import memory_to_book
 from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.question import Offer
-from nri_plugin.allocation.room import held_for_others
+from nri_plugin.allocation.room import leaves_pool
 from nri_plugin.allocation.state import Claim, Container
 from nri_plugin.placement.request import Refusal
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -35,7 +35,7 @@ def offer_to_successor(books: Books, container: Container, hold: Claim, count: i
         return offer(books, container, size, count, hold.grant)
     else:
         rest = hold.grant.cpus & books.grantable
-        start = hold.grant.with_cpus(rest if _leaves_pool(books, hold, rest) else EMPTY)
+        start = hold.grant.with_cpus(rest if leaves_pool(books, hold, rest) else EMPTY)
         with suppress(Refusal):
             return offer(books, container, size, count, start._replace(mems=EMPTY))
     return offer(books, container, size, count)
@@ -91,9 +91,4 @@ def offer_despite_refusal(books: Books, container: Container, hold: Claim) -> Of
 
 def _is_whole(books: Books, hold: Claim) -> bool:
     cpus = hold.grant.cpus
-    return not hold.broken and cpus <= books.grantable and _leaves_pool(books, hold, cpus)
-
-
-def _leaves_pool(books: Books, hold: Claim, cpus: CpuSet) -> bool:
-    """Whether a shared CPU is left beside `cpus`, once the pods that are starting have theirs."""
-    return bool(books.shareable - books.taken - cpus - held_for_others(books, [hold], firm=True))
+    return not hold.broken and cpus <= books.grantable and leaves_pool(books, hold, cpus)

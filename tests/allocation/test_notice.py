@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from nri_plugin.allocation.events import Kind
@@ -153,3 +155,21 @@ def test_a_growth_that_need_not_move_any_more_waits_no_longer(about_to_move):
     about_to_move.run("newcomer", 2)
     about_to_move.delete("neighbour")
     assert before <= about_to_move.resize("db", 4)
+
+
+def test_a_move_does_not_take_the_last_of_the_shared_pool():
+    world = World(rules(TWO_L3S, "0", "strict-cpu-reservation"))
+    world.pod("db", 2, retain="false", scale_down_delay="5s")
+    world.run("db", 2)
+    world.run("neighbour", 5)
+    with pytest.raises(Refusal, match="the move from"):
+        world.resize("db", 4)
+    world.run("passing", 4)
+    world.run("newcomer", 3)
+    world.delete("passing")
+    world.run("last", 1)
+    assert world.books.pool == world.container("db").claim.notice.coming.cpus
+    world.wait(5)
+    with suppress(Refusal):
+        world.resize("db", 4, outcome="failed")
+    assert not world.books.pool & world.books.rules.reserved
