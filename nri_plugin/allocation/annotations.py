@@ -13,7 +13,7 @@ from nri_plugin.allocation.rules import Rules
 from nri_plugin.errors import suggest
 from nri_plugin.parsing import parse_boolean, parse_choice, parse_duration
 from nri_plugin.placement.conflicts import conflict
-from nri_plugin.placement.policy import CpuOption, Policy, TopologyPolicy
+from nri_plugin.placement.policy import CpuOption, Policy, Scope, TopologyPolicy
 from nri_plugin.placement.request import Reason, Refusal
 
 PREFIX = "nri-cpuset/"
@@ -175,6 +175,8 @@ def read_pod_options(
         return pod_options
     if found.excess:
         raise Refusal(Reason.ANNOTATION, found.excess)
+    if found.near_keys and rules.policy.scope is Scope.POD:
+        _require_allowed(found.near_keys[0], namespace, rules)  # Each of them steers the whole pod.
     winners = (key for name in NAMES for key in found.keys_for(name, container)[:1])
     for key in (*found.misspelt_for(container), *winners):
         _require_allowed(key, namespace, rules)

@@ -15,6 +15,7 @@ from nri_plugin.allocation.annotations import (
     read_running_options,
 )
 from nri_plugin.nri.annotations import decode_ours, encode_all
+from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Refusal
 from nri_plugin.protos import nri_pb2
 from tests.allocation.world import M16, rules
@@ -249,3 +250,9 @@ def test_the_worst_pod_is_kept_in_little_memory(annotations):
         tracemalloc.stop()
     assert kept
     assert size < 24 << 10
+
+
+def test_under_pod_scope_near_needs_allowing_whichever_container_it_names():
+    node = replace(rules(scope=Scope.POD), allowed_annotations={"near": ()})
+    with pytest.raises(Refusal, match=r"allowAnnotations\.near"):
+        read_pod_options(prefixed({"near.nobody": "eth0"}), "app", node)
