@@ -50,7 +50,8 @@ def describe_claim(books: Books, pod: Pod, claim: Claim, spec: ContainerSpec) ->
     """Enter in a new container's claim what the shape says of it."""
     assert pod.shape
     own = pod.shape.container(spec.name)
-    claim.hugepages = own.hugepages if own else {}
+    if not pod.hugepages:  # Otherwise they were booked for all, before the shape came.
+        claim.hugepages = own.hugepages if own else {}
     claim.surely_own = own is not None and not own.inherits
     if own is None:
         # A debug container, which shows its pod's total if that has one.

@@ -563,3 +563,16 @@ def test_containers_that_share_their_pods_memory_need_it_only_once(scope, limits
     world.wait(3)
     assert world.exclusive("a") == {"one": 2, "two": 2}
     assert world.books.used[1].memory == pytest.approx(whole.memory, abs=3)
+
+
+def test_a_spec_that_comes_midway_does_not_book_the_pods_huge_pages_again():
+    numa = [replace(node, hugepages={2 * MI: 100}) for node in M32.numa.values()]
+    world = Shaped(rules(Machine("", M32.cpus.values(), numa), static_memory=True))
+    pages = {"hugepages-2Mi": 128 * MI}
+    shape = world.admit(make_pod("a", 2, sidecars={"mesh": 1}, scalars=pages))
+    world.pods["a"].hugepages = pages
+    del world.shapes["a"]
+    world.run("a/mesh", 1, 64 * MI)
+    world.shapes["a"] = shape
+    world.start("a", "app")
+    assert [each.scalars for each in world.books.used.values() if each.scalars] == [pages]
