@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from nri_plugin.allocation.records import decode_cpus, encode, restore_booking, stored_booking
-from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
+from nri_plugin.allocation.shape import ContainerShape, PodShape, Role, peak_booking
 from nri_plugin.allocation.state import Grant
-from nri_plugin.placement.resources import NOTHING, Booking, Resources, pod_need
+from nri_plugin.placement.resources import NOTHING, Booking, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 
 CHOICE_ANNOTATION = "scheduler.nri-cpuset/choice"
@@ -53,17 +53,9 @@ class Choice(NamedTuple):
             if grant.cpus or grant.booking
         }
         roles = [(kept[each.name], each.role) for each in shape.containers if each.name in kept]
-
-        def peak(node: int) -> Resources:
-            needs = [(grant.booking.get(node, NOTHING), role) for grant, role in roles]
-            return pod_need(
-                [(need, role is Role.SIDECAR) for need, role in needs if role is not Role.APP],
-                [need for need, role in needs if role is Role.APP],
-            )
-
         share = Share(
             CpuSet.union(grant.cpus for grant in kept.values()),
-            {node: peak(node) for node in {n for grant in kept.values() for n in grant.booking}},
+            peak_booking([(grant.booking, role) for grant, role in roles]),
             tuple(grant.mems for grant, role in roles if grant.mems and role is not Role.INIT),
         )
         return cls(kept, share)

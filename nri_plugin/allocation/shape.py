@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from nri_plugin.allocation.workload import Size
+from nri_plugin.placement.resources import NOTHING, Booking, Resources
 
 
 class Role(StrEnum):
@@ -38,3 +39,22 @@ class PodShape(NamedTuple):
 
     def container(self, name: str) -> ContainerShape | None:
         return next((each for each in self.containers if each.name == name), None)
+
+
+def peak_need(needs: Iterable[tuple[Resources, Role]]) -> Resources:
+    """Return the most that containers use at once, given in the order in which they start."""
+    running = peak = NOTHING
+    for need, role in needs:
+        if role is Role.INIT:
+            peak = peak.most(running + need)
+        else:
+            running += need
+    return peak.most(running)
+
+
+def peak_booking(bookings: Sequence[tuple[Booking, Role]]) -> Booking:
+    """Return the `peak_need` on each NUMA node."""
+    return {
+        node: peak_need((booking.get(node, NOTHING), role) for booking, role in bookings)
+        for node in {node for booking, _ in bookings for node in booking}
+    }

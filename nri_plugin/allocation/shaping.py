@@ -7,11 +7,11 @@ from dataclasses import replace
 from nri_plugin.allocation.annotations import Exclusive, read_running_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.pod_level import measure_total
-from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
+from nri_plugin.allocation.shape import ContainerShape, PodShape, Role, peak_need
 from nri_plugin.allocation.state import Claim, Pod, Sizing
 from nri_plugin.allocation.workload import MOST_BY_SHARES, ContainerSpec, PodSpec
 from nri_plugin.placement.request import Request
-from nri_plugin.placement.resources import Resources, pod_need
+from nri_plugin.placement.resources import Resources
 
 
 def is_ahead_of_kubelet(books: Books, spec: PodSpec, name: str, shape: PodShape) -> bool:
@@ -80,11 +80,7 @@ def _peak(books: Books, pod: Pod) -> Resources:
         memory = 0 if unbooked else each.size.memory
         return Resources(each.size.millicpus if exclusive else 0, memory, each.hugepages)
 
-    needs = [(need(each), each.role) for each in pod.shape.containers]
-    peak = pod_need(
-        [(amounts, role is Role.SIDECAR) for amounts, role in needs if role is not Role.APP],
-        [amounts for amounts, role in needs if role is Role.APP],
-    )
+    peak = peak_need((need(each), each.role) for each in pod.shape.containers)
     return replace(peak, memory=min(peak.memory, total))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from nri_plugin.allocation.admission import needs_plan
 from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.state import NO_GRANT, Container, StandingRefusal
-from nri_plugin.allocation.whole_pod import needs_plan
 from nri_plugin.allocation.workload import NO_HINTS, ContainerSpec
 from nri_plugin.control.lookup import look_up, require_active
 from nri_plugin.control.rows import Report, container_row, refusal_row, sharing_reasons

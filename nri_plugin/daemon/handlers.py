@@ -7,13 +7,13 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from nri_plugin.allocation import lifecycle, pod_level, recovery, resize
+from nri_plugin.allocation.admission import needs_plan
 from nri_plugin.allocation.annotations import near_names
 from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.settings import Update
 from nri_plugin.allocation.shape import PodShape
 from nri_plugin.allocation.state import NO_GRANT, Container, Grant
-from nri_plugin.allocation.whole_pod import needs_plan
 from nri_plugin.allocation.workload import (
     NO_HINTS,
     ContainerSpec,

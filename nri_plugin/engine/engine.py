@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from nri_plugin.allocation import lifecycle, recovery, resize, whole_pod
+from nri_plugin.allocation import admission, lifecycle, recovery, resize
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.choice import Choice
 from nri_plugin.allocation.keep import set_keep
@@ -113,7 +113,7 @@ class Engine:
         `hints` are by container name, and cover the whole pod if it is still to be planned.
         """
         return self.step(
-            lambda books: whole_pod.create(books, pod, spec, hints, shape),
+            lambda books: admission.create(books, pod, spec, hints, shape),
             carries_updates=True,
             enforce_after_reply=True,
         )

@@ -24,12 +24,11 @@ MAX_SPEC_BYTES = 32 << 10
 """Of the fields that we read. Replies wait while a spec is read, and its author sets its size."""
 
 
-class PodCondition(msgspec.Struct, frozen=True, rename="camel"):
+class PodCondition(msgspec.Struct, frozen=True):
     type: str = ""
     status: str = ""
     reason: str = ""
     message: str = ""
-    last_transition_time: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

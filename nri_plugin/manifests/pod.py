@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from nri_plugin.allocation.shape import Role
+from nri_plugin.allocation.shape import Role, peak_need
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.manifests.field import Field
-from nri_plugin.placement.resources import CPU, MEMORY, NOTHING, Resources, pod_need
+from nri_plugin.placement.resources import CPU, MEMORY, NOTHING, Resources
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,10 +93,7 @@ class PodManifest:
         return overlaid(Resources(inherited), container.requests), limits
 
     def _peak(self, of: Callable[[ContainerManifest], Resources]) -> Resources:
-        return pod_need(
-            [(of(c), c.role is Role.SIDECAR) for c in self.containers if c.role is not Role.APP],
-            [of(c) for c in self.containers if c.role is Role.APP],
-        )
+        return peak_need((of(each), each.role) for each in self.containers)
 
 
 def overlaid(base: Resources, top: Resources) -> Resources:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from nri_plugin.placement.quantity import format_bytes, format_millicpus
@@ -97,17 +97,6 @@ def shortfalls(
         if requested > total - taken:
             found.append(Shortfall(name, requested, taken, total))
     return found
-
-
-def pod_need(init: Sequence[tuple[Resources, bool]], app: Sequence[Resources]) -> Resources:
-    """Return the most that a pod uses at once. Each init container says if it is a sidecar."""
-    sidecars = peak = NOTHING
-    for need, is_sidecar in init:
-        if is_sidecar:
-            sidecars += need
-        else:
-            peak = peak.most(sidecars + need)
-    return peak.most(sum(app, sidecars))
 
 
 def hugepage_name(page_bytes: int) -> str:

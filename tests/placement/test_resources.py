@@ -1,6 +1,6 @@
 import pytest
 
-from nri_plugin.placement.resources import NOTHING, Resources, pod_need, shortfalls
+from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from tests.placement.support import GI, cpus
 
 GPU, PAGES = "nvidia.com/gpu", "hugepages-1Gi"
@@ -37,26 +37,6 @@ USED = {0: Resources(1500, 2 * GI, {GPU: 1})}
 )
 def test_fit(need, nodes, lacking):
     assert list(map(str, shortfalls(need, cpus(nodes), CAPACITY, USED))) == lacking
-
-
-@pytest.mark.parametrize(
-    ("init", "app", "need"),
-    [
-        pytest.param([], [2, 3], 5, id="app containers add up"),
-        pytest.param([(4, False), (3, False)], [1], 4, id="init containers run one at a time"),
-        pytest.param([(1, True), (2, False)], [3], 4, id="a sidecar runs beside the apps"),
-        pytest.param([(1, True), (4, False)], [2], 5, id="and beside later init containers"),
-        pytest.param([(4, False), (1, True)], [2], 4, id="but not beside earlier ones"),
-    ],
-)
-def test_pod_need(init, app, need):
-    init = [(Resources(amount), sidecar) for amount, sidecar in init]
-    assert pod_need(init, list(map(Resources, app))) == Resources(need)
-
-
-def test_each_resource_has_its_own_peak():
-    init, app = Resources(4, 1, {GPU: 1}), Resources(1, 9, {PAGES: GI})
-    assert pod_need([(init, False)], [app]) == Resources(4, 9, {GPU: 1, PAGES: GI})
 
 
 def test_what_is_added_and_taken_away_leaves_no_trace():
