@@ -13,6 +13,7 @@ from nri_plugin.allocation.workload import DeviceHints
 from nri_plugin.manifests.shape import shape_of
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Refusal
+from nri_plugin.placement.resources import Resources
 from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.machine import Machine
 from tests.allocation.world import M16, M32, MI, World, cpus, rules
@@ -475,6 +476,16 @@ def _restart_all(world, pod):
     return list(containers[rest:])
 
 
+def _with_pod_level(manifest, chance):
+    """Give it pod-level resources, and take some of its containers' own away."""
+    whole = manifest.total_limits + Resources(chance.choice([0, 1000]), chance.choice([0, MI]))
+    containers = []
+    for each in manifest.containers:
+        own = chance.choice([each.limits, replace(each.limits, memory=0), Resources()])
+        containers.append(replace(each, requests=own, limits=own))
+    return replace(manifest, containers=tuple(containers), requests=whole, limits=whole)
+
+
 @settings(max_examples=300)
 @given(NODES, PODS, st.randoms(use_true_random=True))
 def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(node, pods, chance):
@@ -486,6 +497,7 @@ def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(
         )
         memory = chance.choice([MI, 200 * MI])
         manifest = make_pod(f"p{number}", apps, init=inits, sidecars=sidecars, memory=memory)
+        manifest = _with_pod_level(manifest, chance) if chance.random() < 0.4 else manifest
         early = [each for each in manifest.containers if each.role is not Role.APP]
         chance.shuffle(early)
         containers = (*early, *manifest.containers[len(early) :])
@@ -511,6 +523,9 @@ def test_in_any_order_a_pod_whose_first_container_was_admitted_is_never_refused(
         if not (queues[pod] and pod in begun):
             del queues[pod]
     assert not world.books.held
+    for uid, pod in world.books.pods.items():
+        booked = [claim.grant.memory for claim in pod.claims.values()]
+        assert pod.booked_memory == sum(booked) <= world.shapes[uid].memory + len(booked)
 
 
 @pytest.mark.parametrize(("init", "apps"), [(1, [2]), (1, [8, 2]), (2, [1]), (12, [1, 3])])
