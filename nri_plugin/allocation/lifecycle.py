@@ -127,8 +127,10 @@ def _judge_size(books: Books, container: Container, claim: Claim, *, returning: 
     if pod.shape:
         shaping.describe_claim(books, pod, claim, spec)
     elif not claim.planned:
-        own_memory = spec.size.memory < pod.spec.total.memory
-        if container.successor and claim.sizing is not Sizing.OWN and own_memory:
+        if pod.claims:
+            pod.memory = pod_level.memory_limit(books, pod)
+        doubted = container.successor and claim.sizing is not Sizing.OWN
+        if doubted and pod_level.has_own_memory(container):
             claim.sizing, claim.millicpus = Sizing.OWN, 0
         unseen_limit = not container.successor and pod_level.inherits_unseen_limit(container)
         if unseen_limit or spec.bare_sidecar:

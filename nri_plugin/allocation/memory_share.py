@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from nri_plugin.allocation.books import Books, booked
 from nri_plugin.allocation.eligibility import why_shared
+from nri_plugin.allocation.pod_level import memory_limit
 from nri_plugin.allocation.shape import Role
-from nri_plugin.allocation.state import REST_OF_POD, Container, Pod, Sizing
+from nri_plugin.allocation.state import REST_OF_POD, Container, Sizing
 from nri_plugin.allocation.workload import Size
 
 
@@ -23,23 +24,16 @@ def memory_to_book(books: Books, container: Container, size: Size) -> int:
     if _shares_and_inherits(books, container, size):
         return 0
     others = _of_neighbours(container)
-    total = others and _pod_limit(books, container.pod)
+    total = others and memory_limit(books, container.pod)
     return min(size.memory, max(total - others, 0)) if total else size.memory
 
 
 def beyond_pod_limit(books: Books, newcomer: Container) -> int:
     """Return by how much the pod's bookings would exceed its limit, with all of the newcomer's."""
-    size, total = newcomer.spec.size, _pod_limit(books, newcomer.pod)
+    size, total = newcomer.spec.size, memory_limit(books, newcomer.pod)
     if not total or _shares_and_inherits(books, newcomer, size):
         return 0
     return max(_of_neighbours(newcomer) + size.memory - total, 0)
-
-
-def _pod_limit(books: Books, pod: Pod) -> int:
-    """Return the pod's present memory limit, or 0. A pod that is being planned has no cgroup."""
-    if not pod.spec.cgroup:
-        return pod.shape.memory if pod.shape else 0
-    return max(books.probe.memory_of(pod.spec) - pod.spec.overhead_memory, 0)
 
 
 def _shares_and_inherits(books: Books, container: Container, size: Size) -> bool:
@@ -47,7 +41,7 @@ def _shares_and_inherits(books: Books, container: Container, size: Size) -> bool
     # In a shrink kubelet lowers the pod's limit last, and it never resizes a debug container.
     most = max(size.memory, container.spec.size.memory)
     if claim and claim.sizing is not Sizing.OWN:
-        return 0 < (_pod_limit(books, pod) or pod.spec.total.memory) <= most
+        return 0 < (memory_limit(books, pod) or pod.spec.total.memory) <= most
     if pod.shape is None or name in pod.inits or container.grant.booking:
         return False
     # Only with pod-level resources can one of several lasting containers show the whole limit.

@@ -44,6 +44,24 @@ def measure_total(books: Books, pod: Pod, sizes: Sequence[int] = ()) -> bool:
     return bool(possible)
 
 
+def memory_limit(books: Books, pod: Pod) -> int:
+    """Return the pod's present memory limit, or 0. A pod that is being planned has no cgroup."""
+    if not pod.spec.cgroup:
+        return pod.shape.memory if pod.shape else 0
+    return max(books.probe.memory_of(pod.spec) - pod.spec.overhead_memory, 0)
+
+
+def has_own_memory(container: Container) -> bool:
+    """Whether its memory limit is below any that it could have inherited from its pod."""
+    pod, first = container.pod, container.pod.spec.total.memory
+    return container.spec.size.memory < min(first, pod.memory or first)
+
+
+def _shows_pod_memory(pod: Pod, spec: ContainerSpec) -> bool:
+    first = pod.spec.total.memory
+    return spec.size.memory in (first, pod.memory or first)
+
+
 def left_behind(books: Books, pod: Pod) -> list[Container]:
     """Return the containers, so far taken for sized, that show a larger total than the pod has now.
 
@@ -82,7 +100,7 @@ def beyond_total(books: Books, pod: Pod, containers: Iterable[Container]) -> lis
     After a resize that failed, one can show a total that the pod never had, or no longer has.
     """
     sized = _taken_for_sized(containers)
-    suspects = [each for each in sized if each.spec.size.memory == pod.spec.total.memory]
+    suspects = [each for each in sized if _shows_pod_memory(pod, each.spec)]
     if pod.shape or len(sized) < 2 or not suspects:
         return []
     possible, left, doubted = books.probe.pod_total(pod.spec), sum(map(_asks, sized)), []
@@ -114,7 +132,7 @@ def _may_have_no_resources(container: Container) -> bool:
     """Whether a container that is so far taken for sized has its whole pod's memory limit."""
     claim, spec = container.claim, container.spec
     sized = bool(claim and claim.sizing is Sizing.OWN and not (spec.bare or claim.surely_own))
-    return sized and spec.size.memory >= container.pod.spec.total.memory
+    return sized and not has_own_memory(container)
 
 
 def _mark_by_sum(
@@ -187,7 +205,7 @@ def inherits_unseen_limit(container: Container) -> bool:
     beside an init container with more CPUs.
     """
     pod, size = container.pod, container.spec.size
-    if pod.spec.total.quota or pod.inits or size.memory != pod.spec.total.memory:
+    if pod.spec.total.quota or pod.inits or not _shows_pod_memory(pod, container.spec):
         return False
     after_init = any(c.millicpus == pod.millicpus for c in pod.claims.values() if not c.container)
     return 0 < size.millicpus < pod.millicpus and not after_init
@@ -195,9 +213,8 @@ def inherits_unseen_limit(container: Container) -> bool:
 
 def is_stuck_on_total(pod: Pod, spec: ContainerSpec) -> bool:
     """Whether a container that shows its pod's whole total is the only one to have been refused."""
-    shown = spec.size.millicpus, spec.size.memory
     alone = pod.refused.keys() == {spec.name} and spec.name not in pod.claims
-    return alone and shown == (pod.millicpus, pod.spec.total.memory)
+    return alone and spec.size.millicpus == pod.millicpus and _shows_pod_memory(pod, spec)
 
 
 def holds_up_others(pod: Pod, name: str, lasting: Collection[str]) -> bool:

@@ -148,13 +148,15 @@ def _take_on(books: Books, arrivals: _Arrivals, cause: Cause) -> None:
 
 def _judge_sizes(books: Books, pod: Pod, arrivals: _Arrivals) -> list[Container]:
     """Bring the pod's total up to date, and return the containers found to inherit their size."""
+    if len(pod.claims) > 1:
+        pod.memory = pod_level.memory_limit(books, pod)
     for container, stored in arrivals.items():
         claim, spec = container.claim, container.spec
         assert claim
         pod_level.note_size(books, pod, claim, spec)
         # Without a record, pinned CPUs and memory of its own are taken as proof enough.
         if not (stored or spec.bare) and claim.grant.cpus:
-            claim.surely_own |= spec.size.memory < pod.spec.total.memory
+            claim.surely_own |= pod_level.has_own_memory(container)
     live = pod.containers.values()
     # With no record and no cgroup to tell the total, CPUs that were granted are not judged again.
     if not pod_level.measure_total(books, pod, [each.spec.size.millicpus for each in live]):

@@ -319,6 +319,8 @@ class Pod:
     """Booked for the whole pod, when the runtime hides each container's share."""
     millicpus: int = 0
     """Its present total, as far as we can tell."""
+    memory: int = 0
+    """Its limit when a container last joined others, or 0 if that has not been read."""
     restores_quota: bool = False
     """We had lifted a quota that it turned out to need, and kubelet has not set one since."""
     inits: dict[str, str] = field(default_factory=dict)

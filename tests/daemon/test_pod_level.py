@@ -328,3 +328,14 @@ def test_other_containers_stay_refused(node, manifest):
         for _ in range(3):
             pod.start()
     assert not pod.containers
+
+
+@pytest.mark.parametrize("memory", [100 << 20, 1 << 30], ids=["less memory", "more memory"])
+@pytest.mark.parametrize("store", ["kept", "lost"])
+def test_a_pod_whose_memory_was_resized_gets_no_more_than_its_total(node, memory, store):
+    pod = node.run(make_pod("p", 2, sidecars={"side": None}, pod_cpus=4))
+    assert pod.resize_pod(memory=memory)
+    assert not pod.resize_pod(cpus=3, fail=True)
+    assert pod.restart("side")
+    restart(node, keep_store=store == "kept")
+    assert list(exclusive(node)) == ["app"]
