@@ -34,11 +34,13 @@ def documented_rules():
 
 def until(condition, timeout=90):
     """Wait for what takes a request to find out, and return it."""
-    deadline = time.monotonic() + timeout
+    deadline = (asked := time.monotonic()) + timeout
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (now := time.monotonic()) > deadline:
             raise TimeoutError(f"still waiting after {timeout} s")
-        time.sleep(0.05)
+        # On a busy machine, asking often only slows what is waited for.
+        time.sleep(min(max(0.05, 2 * (now - asked)), 0.5))
+        asked = time.monotonic()
     return result
 
 
