@@ -222,5 +222,4 @@ def clear(cluster):
 def stand_in_cluster(cluster, seed=0):
     cluster.allow_topology()
     with ExitStack() as stack:
-        stack.callback(clear, cluster)
         yield StandInCluster(cluster, stack, seed)
