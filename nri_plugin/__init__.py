@@ -1,3 +1,3 @@
 """Exclusive, topology-aligned, resizable CPUs for Kubernetes containers."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
