@@ -19,7 +19,7 @@ from tests.lab.processes import cpulist
 
 pytestmark = pytest.mark.lab
 
-PAGES_WITH_OWN_TEST = ("README.md", "resizing.md", "install.md")
+PAGES_WITH_OWN_TEST = ("README.md", "start.md", "resizing.md", "install.md", "from-kubelet.md")
 
 
 def on_page(page):
@@ -96,7 +96,7 @@ def test_the_first_pod_and_the_questions_about_it(node):
 
 
 def test_resizing(node):
-    resize, *about_a_refusal = on_page("resizing.md")
+    (resize,), about_a_refusal = on_page("start.md"), on_page("resizing.md")
     with cluster(node, [resize]):
         shown = re.findall(r"Cpus_allowed_list:\s+(\S+)", run(node, resize))
         first, grown, shrunk = map(cpulist, shown)
@@ -125,7 +125,8 @@ def test_upgrading_and_uninstalling(node):
     )
     node.drain()  # `kubectl drain` refuses pods that no controller would make again.
 
-    for example in on_page("install.md"):
+    upgrade, uninstall = on_page("install.md")
+    for example in (upgrade, *on_page("from-kubelet.md"), uninstall):
         run(node, example, "NODE=lab")
     assert node.service("LoadState") == "not-found"
     assert node.attempt(f"ls {venv}").returncode
