@@ -24,6 +24,7 @@ _HARMLESS = re.compile(
 
 class Place(Enum):
     CHECKOUT = "in a scratch copy of the checkout, by tests/test_examples.py"
+    CI = "by .ci/run, since the tests cannot run themselves"
     NODE = "on the lab's node, by tests/lab/test_examples.py"
     BESIDE_THE_LAB = "on the lab's host while the guest runs, by tests/lab/test_examples.py"
     CLUSTER = "on the lab's host, with Helm and the guest's cluster, by tests/lab/test_chart.py"
@@ -43,6 +44,8 @@ class Example(NamedTuple):
         commands = self.script.replace("\\\n", "").splitlines()
         if all(each.startswith("tests/lab/vm/lab run ") for each in commands):
             return Place.BESIDE_THE_LAB
+        if re.fullmatch(r"scripts/test *(#.*)?\n", self.script):
+            return Place.CI
         if _CANNOT_RUN.search(self.script):
             return None
         if self.page == "chart.md" or re.search(r"^helm ", self.script, re.MULTILINE):

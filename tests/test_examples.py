@@ -45,6 +45,7 @@ def checkout(tmp_path_factory):
 def test_every_example_is_run_somewhere():
     assert [f"{each}\n{each.script}" for each in EXAMPLES if not each.place] == []
     assert all(map(examples_for, Place))
+    assert "\nscripts/test -q\n" in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,8 @@ def test_every_example_is_run_somewhere():
         pytest.param("  ```bash\n  sudo nri-cpuset status\n  ```", Place.NODE, id="indented"),
         pytest.param("```console\n$ sudo nri-cpuset plan a\nhelm\n```", Place.NODE, id="output"),
         pytest.param("```sh\nnri-cpuset simulate\nnri-cpuset run\n```", None, id="not harmless"),
-        pytest.param("```sh\nscripts/test  # all\n```", None, id="it would run itself"),
+        pytest.param("```sh\nscripts/test  # all\n```", Place.CI, id="the whole suite"),
+        pytest.param("```sh\nscripts/test -q\nscripts/test\n```", None, id="it would run itself"),
         pytest.param("```sh\nsudo .ci/run\n```", None, id="it would run the lab"),
     ],
 )
