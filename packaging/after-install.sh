@@ -1,6 +1,8 @@
 # Both packages run this once their files are in place. `upgrade` is set if they replace a package.
 prefix=/opt/nri-cpuset
 failed=
+# To take over a service that was installed by pip is an upgrade too.
+[ ! -e /etc/systemd/system/nri-cpuset.service ] || upgrade=yes
 
 if [ -n "${DPKG_ROOT-}" ] || [ ! -d /run/systemd/system ]; then
     echo "nri-cpuset: systemd is not running. On the running node, run: nri-cpuset install"
