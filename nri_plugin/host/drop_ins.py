@@ -7,7 +7,8 @@ it what to do at a time when the daemon may be away.
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nri_plugin.config.paths import HostPaths
@@ -38,17 +39,15 @@ class DropIns:
 
     def write(self, unit: str, text: str) -> None:
         """Replace the drop-in, so that systemd never reads half of it. Raises OSError."""
-        draft = self._draft(unit)
-        draft.write_text(f"{HEADER}\n{text}\n")
-        draft.chmod(0o644)
-        os.utime(draft, _LONG_AGO)
-        draft.replace(draft.with_name(self._name))
+        with self._draft(unit) as draft:
+            draft.write_text(f"{HEADER}\n{text}\n")
+            draft.chmod(0o644)
+            os.utime(draft, _LONG_AGO)
 
     def link(self, unit: str, to_unit: str) -> None:
         """Make the drop-in a symbolic link to another unit's. Raises OSError."""
-        draft = self._draft(unit)
-        draft.symlink_to(f"../{to_unit}.d/{self._name}")
-        draft.replace(draft.with_name(self._name))
+        with self._draft(unit) as draft:
+            draft.symlink_to(f"../{to_unit}.d/{self._name}")
 
     def remove(self, unit: str) -> None:
         """Remove the drop-in, and its directory if that has no others. Raises OSError."""
@@ -58,11 +57,20 @@ class DropIns:
         with suppress(OSError):
             directory.rmdir()
 
-    def _draft(self, unit: str) -> Path:
+    @contextmanager
+    def _draft(self, unit: str) -> Iterator[Path]:
+        """Yield a path to fill, which then replaces the drop-in. A failure leaves nothing."""
         directory = self.directory(unit)
         with suppress(FileExistsError):
             directory.mkdir()
             directory.chmod(0o755)
         draft = directory / f".{self._name}.new"
         draft.unlink(missing_ok=True)
-        return draft
+        try:
+            yield draft
+            draft.replace(directory / self._name)
+        except OSError:
+            with suppress(OSError):
+                draft.unlink(missing_ok=True)
+                directory.rmdir()
+            raise
