@@ -119,7 +119,8 @@ class ThreadMasks(Actuator):
             if self._refused.begins(str(error)):
                 log.warning(
                     "threads lose their own pinning at a resize, since sched_setaffinity says: %s. "
-                    "The daemon needs CAP_SYS_NICE; `nri-cpuset install` gives it to the service",
+                    "The daemon needs CAP_SYS_NICE: run `nri-cpuset install` again, or set the "
+                    "chart's restoreThreadMasks",
                     error.strerror,
                 )
 
