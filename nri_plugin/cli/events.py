@@ -12,7 +12,7 @@ import click
 
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.cli.asking import Answer, find_run_dir, polled
-from nri_plugin.cli.options import config_option, echo_json, json_option
+from nri_plugin.cli.options import config_option, echo_json, echo_warning, json_option
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
 from nri_plugin.monitoring.history import MAX_EVENTS
@@ -108,7 +108,7 @@ def events(
                 click.echo(f"Waiting: {complaint}", err=True)
             continue
         if not answer["complete"]:
-            click.echo("Warning: older events are on a disk that cannot be read", err=True)
+            echo_warning("older events are on a disk that cannot be read")
         after, complaint = answer["cursor"], ""
         if as_json and not follow:
             echo_json(answer["events"])

@@ -48,6 +48,10 @@ class Devices:
         target = Path(os.path.realpath(link))
         return target if target.is_relative_to(self.sys) and os.path.isdir(target) else None
 
+    def directory_of(self, entry: Path) -> Path | None:
+        """Return the directory of the hardware behind a sysfs entry, or else the entry's own."""
+        return self.inside(entry / "device") or self.inside(entry)
+
     def node_of(self, entry: Path) -> NodeSet:
         """Return the node of the hardware behind a sysfs entry. Empty if it has none."""
         return self._hardware(entry)[1]
@@ -64,7 +68,7 @@ class Devices:
             for number in names_in(self.sys / "dev" / directory)
         }
         listed = {(each.kind, f"{each.major}:{each.minor}"): each for each in devices}
-        gpus = self._nvidia_gpus() if any(map(_is_nvidia, devices)) else {}
+        gpus = self._nvidia_gpus(devices)
         traceable = (
             device
             for number, device in listed.items()
@@ -77,7 +81,7 @@ class Devices:
 
     def entries(self, devices: Sequence[Device]) -> list[Path]:
         """List the sysfs entries behind device nodes. A privileged container owns none."""
-        gpus = self._nvidia_gpus() if any(map(_is_nvidia, devices)) else {}
+        gpus = self._nvidia_gpus(devices)
         own = () if is_privileged(devices) else devices[:MOST_DEVICES]
         return [entry for device in own for entry in self._entries(device, gpus)]
 
@@ -107,7 +111,7 @@ class Devices:
 
     def _hardware(self, entry: Path) -> tuple[Path, NodeSet]:
         """Find the directory that gives the node of a sysfs entry, and that node."""
-        directory = self.inside(entry / "device") or self.inside(entry)
+        directory = self.directory_of(entry)
         # virtio devices, partitions and mediated devices leave it to a parent to say.
         while directory and directory != self.sys:
             if (node := read_text(f"{directory}/numa_node")) is not None:
@@ -116,8 +120,10 @@ class Devices:
             directory = directory.parent
         return entry, EMPTY
 
-    def _nvidia_gpus(self) -> dict[int, str]:
+    def _nvidia_gpus(self, devices: Sequence[Device]) -> dict[int, str]:
         """Map minor numbers to PCI addresses. NVIDIA's driver puts nothing in /sys/dev."""
+        if not any(map(_is_nvidia, devices)):
+            return {}
         return {
             int(minor[1]): address
             for address in names_in(self._nvidia)

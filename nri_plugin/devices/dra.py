@@ -126,16 +126,17 @@ class DraDevices:
         return EMPTY if place.numa_node is None else NodeSet.of([place.numa_node])
 
 
+def claimed_by(container: api.ContainerResources) -> frozenset[DeviceId]:
+    """Return the DRA devices in kubelet's entry for a container."""
+    return frozenset(
+        DeviceId(device.driver_name, device.pool_name, device.device_name)
+        for claim in container.dynamic_resources
+        for device in claim.claim_resources
+    )
+
+
 def _claimed(pod: api.PodResources) -> _Claimed:
-    found = {
-        container.name: frozenset(
-            DeviceId(device.driver_name, device.pool_name, device.device_name)
-            for claim in container.dynamic_resources
-            for device in claim.claim_resources
-        )
-        for container in pod.containers
-        if container.dynamic_resources
-    }
+    found = {each.name: claimed_by(each) for each in pod.containers if each.dynamic_resources}
     return {**found, WHOLE_POD: frozenset().union(*found.values())}
 
 

@@ -10,8 +10,9 @@ from nri_plugin.allocation.near import pci_address
 from nri_plugin.allocation.workload import ContainerSpec, Device, PodSpec
 from nri_plugin.devices.assignments import Assignments, Unanswered
 from nri_plugin.devices.device_nodes import Devices
+from nri_plugin.devices.dra import claimed_by
 from nri_plugin.devices.interfaces import Interfaces
-from nri_plugin.kube.resource_slices import DeviceId, ResourceSlices
+from nri_plugin.kube.resource_slices import ResourceSlices
 from nri_plugin.protos import podresources_pb2 as api
 
 
@@ -49,7 +50,7 @@ class OwnedDevices:
     def _behind(self, ports: Iterable[Path], nodes: Sequence[Device]) -> set[str]:
         found = set()
         for entry in (*ports, *self._devices.entries(nodes)):
-            if directory := self._devices.inside(entry / "device") or self._devices.inside(entry):
+            if directory := self._devices.directory_of(entry):
                 # The last address in a path is the device's, and those before it are bridges'.
                 found.update(list(filter(None, map(pci_address, directory.parts)))[-1:])
         return found
@@ -67,8 +68,6 @@ class OwnedDevices:
         texts: list[str] = []
         for container in (each for each in pod.containers if each.name == name):
             texts += (key for device in container.devices for key in device.device_ids)
-            for claim in container.dynamic_resources:
-                for each in claim.claim_resources:
-                    device = DeviceId(each.driver_name, each.pool_name, each.device_name)
-                    texts += [place.pci_address] if (place := self._slices.place(device)) else []
+            places = map(self._slices.place, claimed_by(container))
+            texts += (place.pci_address for place in places if place)
         return set(filter(None, map(pci_address, texts)))
