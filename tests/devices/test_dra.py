@@ -143,3 +143,10 @@ def test_a_failure_is_not_kept(kubelet, locator, claim, find, patient):
     assert find() == ({}, "")
     del kubelet.pods[1]
     assert find() == ({DRIVER: "1"}, "")
+
+
+def test_a_container_owns_only_its_own_claims_that_have_a_pci_address(locator, claim, run):
+    attributes = {"a": {PCI: "0000:3B:00.0"}, "b": {NUMA: 1}, "c": {PCI: "0000:01:00.0"}}
+    publish(locator.slices, attributes)
+    claim(app=[*map(device, ("a", "b", "unpublished"))], other=[device("c")])
+    assert run(locator.owned.find(POD, APP, (), LONG)) == ({"0000:3b:00.0"}, "")
