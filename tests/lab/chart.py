@@ -31,21 +31,11 @@ def example(words):
     return found
 
 
-@contextmanager
-def control_plane(node):
-    """Run the scheduler and the controllers, which only slow the other tests down."""
-    node.sh("systemctl start lab-scheduler lab-controllers")
-    try:
-        yield
-    finally:
-        node.sh("systemctl stop lab-scheduler lab-controllers")
-
-
 def import_image(node):
     """Build the checkout's image, and stand in for the registry `localhost`."""
     build = [product.CHECKOUT / "packaging/build", "image", f"--out={product.SHARE}/image"]
     archive = subprocess.run(build, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
-    node.sh(f"ctr -n k8s.io images import /share/image/{os.path.basename(archive)}")
+    node.sh(f"ctr -n k8s.io images import --local /share/image/{os.path.basename(archive)}")
 
 
 def import_kube_scheduler(node):
@@ -66,7 +56,7 @@ def charted(service, **values):
     """
     helm.install()
     node = ChartNode(service, values)
-    with control_plane(service), node.tidily():
+    with node.tidily():
         import_image(node)
         node.undo.callback(service.sh, product.README_COMMANDS[-1])
         service.sh("nri-cpuset uninstall")

@@ -128,13 +128,13 @@ def test_without_the_api_server_a_crash_and_a_static_pod_are_served(node):
         return own, others
 
     node.undo.callback(node.sh, f"rm -f {path}")
-    node.sh("systemctl stop --no-block lab-apiserver; systemctl kill -sKILL lab-apiserver || true")
+    node.sh("systemctl stop lab-apiserver.socket lab-apiserver")
     try:
         node.sh(f"echo 1 | tee {scope}/cgroup.kill")
         node.sh(f"cat >{path}", json.dumps(manifest("static", 2)))
         own, (static_cpus,) = eventually(newcomers)
     finally:
-        node.sh("systemctl start lab-apiserver")
+        node.sh("systemctl start lab-apiserver.socket")
     assert own == {cpus}
     assert not static_cpus & cpus
     assert db.running(restarts=1).first_cpus() == cpus

@@ -21,10 +21,12 @@ def test_pods_start_on_the_same_cpus_after_a_reboot_and_isolcpus_works(node):
     node.delete(gap)
     before = [pod.cpus() for pod in (db, *others)]
     node.undo.callback(node.drain)
-    node.sh("systemctl stop kubelet")
+    node.sh("systemctl stop kubelet; systemctl disable --no-reload lab-apiserver.socket")
     node.write("/etc/kubernetes/manifests/early.json", early)
 
     lab("reboot", "--kernel-args=isolcpus=12-15")
+    eventually(lambda: node.sh("grep -q recorded /var/log/pods/*_early-lab_*/app/0.log"))
+    node.sh("systemctl enable --no-reload --now lab-apiserver.socket")
     pods = [pod.running(restarts=1) for pod in (db, *others)]
     pods.append(eventually(lambda: node.pod("early-lab")).running())
     first = [pod.first_cpus() for pod in pods]
@@ -55,7 +57,6 @@ def test_after_a_reboot_the_chart_pins_pods_on_the_cpus_they_had(node):
     before = [pod.cpus() for pod in pods]
 
     lab("reboot")
-    node.sh("systemctl start lab-scheduler lab-controllers")
     for pod in (*pods, *node.neighbours()):
         pod.running(restarts=1)
     node.connected()

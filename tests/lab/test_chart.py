@@ -114,8 +114,9 @@ def test_a_node_pools_config_is_followed_and_a_crash_is_mended_in_the_same_conta
     assert "TopologyAffinityError" in wide.refusal()
     assert node.service("MainPID") == daemon
 
+    before = node.journal().count("synchronized:")
     node.sh(f"kill -KILL {daemon}")
-    eventually(lambda: node.journal().count("synchronized:") == 2)
+    eventually(lambda: node.journal().count("synchronized:") > before)
     assert node.journal().count("topology policy single-numa-node") >= 2
     assert node.daemon_pod()["status"]["containerStatuses"][0]["restartCount"] == 0
     assert pod.cpus() == cpus

@@ -1,11 +1,9 @@
 """The shell examples that need a node, as printed. The lab is lent what a user's node has."""
 
-import json
 import re
 import shlex
 import shutil
 import subprocess
-import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -50,30 +48,19 @@ def lend_jq(node):
 
 @contextmanager
 def cluster(node, examples):
-    """Stand in for a registry and a scheduler, and delete the pods that the examples make."""
+    """Stand in for a registry, and delete the pods that the examples make."""
     images = re.findall(r"\bbusybox:[\w.]+", "".join(each.script for each in examples))
     for image in set(images):
         node.sh(f"ctr -n k8s.io image tag --force lab.test/busybox:1 docker.io/library/{image}")
-    done = threading.Event()
 
-    def names(*options):
-        return node.kubectl("get", "pods", "-o=name", *options).stdout.replace("pod/", "").split()
+    def names():
+        return set(node.kubectl("get", "pods", "-o=name").stdout.replace("pod/", "").split())
 
-    def bind():
-        while not done.wait(1):
-            for name in names("--field-selector=spec.nodeName="):
-                binding = {"metadata": {"name": name}, "target": {"name": "lab"}}
-                path = f"--raw=/api/v1/namespaces/default/pods/{name}/binding"
-                node.kubectl("create", path, "--filename=-", text=json.dumps(binding))
-
-    before, scheduler = set(names()), threading.Thread(target=bind)
-    scheduler.start()
+    before = names()
     try:
         yield
     finally:
-        done.set()
-        scheduler.join()
-        node.delete(*map(node.pod, set(names()) - before))
+        node.delete(*map(node.pod, names() - before))
 
 
 def test_the_first_pod_and_the_questions_about_it(node):

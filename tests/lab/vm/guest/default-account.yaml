@@ -1,4 +1,0 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: default, namespace: default}
-automountServiceAccountToken: false
