@@ -29,7 +29,7 @@ GAUGES = {
     "free_cpus": "CPUs that an exclusive container could get, held ones included.",
     "shared_cpus": "CPUs in the shared pool.",
     "reserved_cpus": "CPUs that are never exclusive.",
-    "held_cpus": "CPUs set aside for stopped containers.",
+    "held_cpus": "CPUs set aside for containers that have stopped or are yet to start.",
     "largest_free_block_cpus": "The most free CPUs within one core, L3, NUMA node or socket.",
     "shared_requested_cpus": "The CPU requests of the containers in the shared pool.",
     "containers": "Live containers.",
