@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from nri_plugin.config.schema import load_config
 from nri_plugin.control.server import Control
-from nri_plugin.daemon import selfcheck, supervisor, watch
+from nri_plugin.daemon import footprint, selfcheck, supervisor, watch
 from nri_plugin.daemon.boot_recorder import BootRecorder, expected_pods
 from nri_plugin.daemon.cluster import Cluster
 from nri_plugin.daemon.handlers import Handlers
@@ -50,6 +49,7 @@ log = logging.getLogger(__name__)
 def serve(config_path: Path | None, companion: Companion | None = None) -> None:
     # Its default action would kill us, should a reload come while we start.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    footprint.keep_small()
     config = load_config(config_path)
     require_cgroup_v2(config)
     shape = fingerprint(config.host_root)
@@ -101,6 +101,7 @@ class Daemon:
             loop.add_signal_handler(number, self._stopping.set)
         await self._watcher.start()
         await self._monitor.start()
+        gc.collect()
         gc.freeze()  # Spares the collector, and so the replies, a walk over every module.
         chores = [
             self._control.run(),
@@ -142,7 +143,7 @@ class Daemon:
         log.info("%s", status)
         supervisor.notify(f"STATUS={status}")
         self._ready.set()
-        _return_free_memory()
+        footprint.collect_garbage()
 
     def _resynchronize(self, why: str) -> bool:
         """Reconnect if the runtime is quiet, since a container made in the gap starts unpinned."""
@@ -168,6 +169,8 @@ class Daemon:
         # Rests let the runtime have our CPU, but each costs a wake-up.
         await self._check.run_round(rest=0 if self._session.idle_for(_QUIET_S) else REST_S)
         await find_missing_devices(self._engine, self._locator)
+        if self._session.idle_for(_QUIET_S):
+            footprint.return_free_memory()
 
     async def _reload_on_request(self) -> None:
         while await self._reloading.wait():
@@ -190,10 +193,3 @@ async def every(seconds: float, *chores: Callable[[], Awaitable[None]]) -> None:
                     log.error("%s", error, exc_info=not isinstance(error, UserError))
             else:
                 trouble.ends()
-
-
-def _return_free_memory() -> None:
-    """Free the books that a Synchronize has replaced, and the buffers that glibc would keep."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
