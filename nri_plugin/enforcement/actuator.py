@@ -62,7 +62,7 @@ class Actuator:
         """Finish what is under way, and leave every setting in force."""
 
     def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
-        """Read back and repair one pod's settings, or for None those of the node."""
+        """Read back and repair a Guaranteed pod's settings, or for None those of the node."""
         return ()
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:

@@ -9,9 +9,9 @@ from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.cgroup_paths import qos_cgroups
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.settings import UNLIMITED, Setting, container_setting
-from nri_plugin.allocation.state import Container, Pod
+from nri_plugin.allocation.state import Container
 from nri_plugin.allocation.targets import Targets
-from nri_plugin.allocation.workload import Phase, Qos
+from nri_plugin.allocation.workload import Phase
 from nri_plugin.enforcement.actuator import Drift
 from nri_plugin.enforcement.writes import Writes, WriteState
 from nri_plugin.host.cgroups import Cgroups
@@ -32,10 +32,6 @@ class Audit(NamedTuple):
             yield from self._root(root)
             for path in qos_cgroups(root):
                 yield from self.of_maintained(path)
-
-    def of_pod(self, pod: Pod) -> Iterator[Drift]:
-        if pod.spec.qos is Qos.GUARANTEED:
-            yield from self.of_maintained(pod.spec.cgroup)
 
     def _root(self, root: str) -> Iterator[Drift]:
         """Widen a cpuset that someone has put above all pods, since it overrides ours."""

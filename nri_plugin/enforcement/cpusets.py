@@ -20,9 +20,11 @@ from contextlib import suppress
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
-from nri_plugin.allocation.settings import Setting
+from nri_plugin.allocation.rules import Rules
+from nri_plugin.allocation.settings import Setting, pool_settings
 from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
+from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.audit import Audit
 from nri_plugin.enforcement.followers import Followers
@@ -58,6 +60,8 @@ class Cpusets(Actuator):
         self._books: Books | None = None
         self._changed: dict[str, None] = {}
         """The pods whose targets lag the books, until the next push."""
+        self._pushed_for: object = None
+        """What the last push took from the books, other than the pods."""
         self._sender: asyncio.Task[None] | None = None
         self._answered = asyncio.Event()
         self._sender_began = self._batch_began = 0.0
@@ -80,12 +84,16 @@ class Cpusets(Actuator):
         """Have these release before each move and claim after it. `defer` runs work later."""
         self._others, self._followers.defer = others, defer
 
+    def configure(self, config: Config, rules: Rules) -> None:
+        self._pushed_for = None
+
     def start_over(self, books: Books) -> None:
         self.stop()
         self._books = books
 
     def stop(self) -> None:
         self._books, self._targets, self._changed = None, Targets(), {}
+        self._pushed_for = None
         self._writes.invalidate_all()
         self._suspects.clear()
         self._followers.forget_all()
@@ -103,7 +111,9 @@ class Cpusets(Actuator):
 
     def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
         audit = self._look(books)
-        return self._without_resizes(pod, audit.of_pod(pod)) if pod else audit.of_roots()
+        if pod is None:
+            return audit.of_roots()
+        return self._without_resizes(pod, audit.of_maintained(pod.spec.cgroup))
 
     def audit_container(self, books: Books, container: Container) -> Iterable[Drift]:
         return self._look(books).of_container(container)
@@ -129,6 +139,13 @@ class Cpusets(Actuator):
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
         return await clear_cpusets(self._cgroups, self._systemd, stored, for_good=for_good)
+
+    def is_in_line_with(self, books: Books) -> bool:
+        """Whether a push would find nothing to do, as after most steps."""
+        if self._changed or self._writes.due or self._pushed_for != _whole_node(books):
+            return False
+        # kubelet may have made these since.
+        return all(path in self._writes.applied for path in pool_settings(books))
 
     def push(self) -> None:
         """Start on whatever is due."""
@@ -205,6 +222,7 @@ class Cpusets(Actuator):
     def _find_due(self) -> None:
         if self._books:
             changed, self._changed = self._changed, {}
+            self._pushed_for = _whole_node(self._books)
             revision = self._targets.revise(self._books, changed)
             for actuator in self._others:
                 actuator.revise(self._books, revision)
@@ -323,3 +341,7 @@ class Cpusets(Actuator):
         for actuator in self._others:
             actuator.claim()
         self._followers.widen()
+
+
+def _whole_node(books: Books) -> object:
+    return books.pool, books.taken, books.roots

@@ -10,6 +10,7 @@ from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.state import Container, Pod, Unmet
+from nri_plugin.allocation.workload import Qos
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
 from nri_plugin.enforcement.cpusets import Cpusets
@@ -29,7 +30,7 @@ from nri_plugin.host.cgroups import Cgroups
 from nri_plugin.host.kernel import erases_thread_masks
 from nri_plugin.host.store import Stored
 from nri_plugin.host.systemd import Systemd
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _PUSH_DELAY_S = 0.005
 """Far less than the runtime takes from creating a container to starting it."""
@@ -104,10 +105,11 @@ class Enforcer:
         """Start on the outcome of a step: now, or just after the reply."""
         for actuator in self._actuators:
             actuator.follow(books, outcome)
-        if not after_reply:
+        if after_reply:
+            if outcome.records:
+                self._defer(self._cpusets.push)
+        elif not self._cpusets.is_in_line_with(books):
             self._cpusets.push()
-        elif outcome.records:
-            self._defer(self._cpusets.push)
 
     async def barrier(self, limit: float) -> None:
         """Return once the kernel enforces every step so far, within about `limit` seconds."""
@@ -128,6 +130,8 @@ class Enforcer:
 
     def audit(self, books: Books, subject: Pod | Container | None) -> Findings:
         """Read back and repair the settings of a container, of a pod or, for None, of the node."""
+        if isinstance(subject, Pod) and subject.spec.qos is not Qos.GUARANTEED:
+            return Findings([], EMPTY)  # It has no settings of its own.
         overlap = self._cpusets.overlap(books, subject)
         if isinstance(subject, Container):
             return Findings(list(self._cpusets.audit_container(books, subject)), overlap)

@@ -39,8 +39,8 @@ class Overlap(NamedTuple):
         return CpuSet.union(map(self._allowed, paths)) & books.taken
 
     def of_pod(self, pod: Pod) -> CpuSet:
-        """Return the exclusive CPUs of other pods that are open to this one."""
-        others = self.books.taken - pod.cpus if pod.spec.qos is Qos.GUARANTEED else EMPTY
+        """Return the exclusive CPUs of other pods that are open to this Guaranteed one."""
+        others = self.books.taken - pod.cpus
         return others and self._allowed(pod.spec.cgroup) & others
 
     def of_container(self, container: Container) -> CpuSet:

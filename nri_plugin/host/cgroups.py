@@ -26,11 +26,13 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 DEFAULT_WEIGHT = 100
 
 _NO_LIMIT_BYTES = 1 << 62
+# The self-check reads the same few lists hundreds of times a round.
+_parse = lru_cache(maxsize=32)(CpuSet.parse_or_empty)
 
 
 class _CpuList(BaseFileInterface):  # type: ignore[misc]
     def sanitize_get(self, value: str | None) -> CpuSet | None:
-        return None if value is None else CpuSet.parse_or_empty(value) if value else EMPTY
+        return None if value is None else _parse(value)
 
 
 class _CpuMax(BaseFileInterface):  # type: ignore[misc]
