@@ -12,7 +12,9 @@ from benchmarks import (
     api,
     fleet,
     growth,
+    interfaces,
     latency,
+    new_install,
     placement,
     quiet,
     resources,
@@ -27,6 +29,9 @@ from nri_plugin.wording import printable
 from tests.kube.cluster import HOW_TO_INSTALL, installed
 
 THROUGH_THE_SOCKET = {
+    "installed": new_install.installed,
+    "everything": new_install.everything,
+    "interfaces": interfaces.interfaces,
     "create": latency.create,
     "life": latency.life,
     "synchronize": starting.synchronize,
@@ -50,7 +55,8 @@ SCHEDULING = {
 }
 """These take minutes each, and so run only when they are named."""
 SECTIONS = (*THROUGH_THE_SOCKET, *IN_PROCESS, *SCHEDULING)
-OURS_ONLY = ("disturbed", "api", "quiet", *IN_PROCESS, *SCHEDULING)
+WITH_THE_API = ("installed", "everything", "interfaces", "api")
+OURS_ONLY = ("disturbed", "quiet", *WITH_THE_API, *IN_PROCESS, *SCHEDULING)
 PROMISES = ("worst", "growth")
 """A miss in these fails the run. They use our commands, so `--plugin` must be an nri-cpuset."""
 _AT_LEAST_ONE = click.IntRange(1)

@@ -1,7 +1,6 @@
 """What the Kubernetes API costs, against a real server."""
 
 import itertools
-import json
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -10,19 +9,17 @@ from statistics import median
 from benchmarks.latency import CREATE
 from benchmarks.placement import SIZES
 from benchmarks.results import Row, ratio
-from benchmarks.rig import Options, Rig, Timings, kubelet_rig
+from benchmarks.rig import SANDBOX_S, Options, Rig, Timings, api_server, fill_out, kubelet_rig
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.simulation.pod import Pod, make_pod
-from tests.daemon.support import copy_credentials, metric
-from tests.kube.cluster import HOW_TO_INSTALL, Cluster, installed, running_cluster
+from tests.daemon.support import metric
+from tests.kube.cluster import Cluster
 
 PODS = 250
 _EXCLUSIVE = 20
 _QUIET_S = 2.0
-_SETTLE_S = 0.03
-"""A real pod's sandbox takes far longer than this, and its spec arrives meanwhile."""
 _KINDS = {
     "one container": make_pod,
     "with a sidecar": lambda name, cpus: make_pod(name, cpus, sidecars={"proxy": 0.5}),
@@ -34,18 +31,11 @@ _KINDS = {
 
 def api(options: Options) -> Iterator[Row]:
     """With 250 pods of a real size, gRPC, and kubelet's credentials for a real API server."""
-    if not installed():
-        print(f"  skipped: it {HOW_TO_INSTALL}")
-        return
-    with running_cluster() as cluster:
+    with api_server() as cluster, kubelet_rig(options) as plain, kubelet_rig(options) as linked:
         cluster.add_node()
-        with kubelet_rig(options) as plain, kubelet_rig(options) as linked:
-            settings = cluster.settings()
-            copy_credentials(linked.node, settings["kubeconfig"])
-            config = linked.node.config_path
-            config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-            linked.node.daemon.restart()
-            yield from _compare(options, cluster, plain, linked)
+        linked.configure(cluster.settings())
+        linked.node.daemon.restart()
+        yield from _compare(options, cluster, plain, linked)
 
 
 def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Iterator[Row]:
@@ -53,12 +43,12 @@ def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Ite
     for number in range(PODS):
         size = (next(sizes),) if number < _EXCLUSIVE else (0.1, Qos.BURSTABLE)
         manifest = make_pod(f"pod-{number}", *size)
-        uid = cluster.create_pod(manifest, _fill_out)
+        uid = cluster.create_pod(manifest, fill_out)
         for bench in (plain, linked):
-            _start(_sandbox(bench, manifest, uid))
+            _start(bench.add(manifest, uid))
     late = metric(linked.node, "api_late_pods_total")
     time_pods = partial(_time_pods, cluster, plain, linked)
-    rounds = range(max(options.rounds // 10, 1))
+    rounds = range(max(options.rounds // 20, 1))
     timed = {
         kind: time_pods(make(f"timed-{number}", next(sizes)) for number in rounds)
         for kind, make in _KINDS.items()
@@ -71,8 +61,6 @@ def _compare(options: Options, cluster: Cluster, plain: Rig, linked: Rig) -> Ite
         if len(sides[0][0]) > 1:
             firsts = (median(replies[0] for replies in pods) for pods in sides)
             yield ratio("  its first reply alone, which plans the pod", *firsts, None)
-    detail = f"{plain.memory_mib():.1f} MiB without the API"
-    yield Row("Resident memory with gRPC and the client", linked.memory_mib(), " MiB", 70, detail)
     yield Row("Writes to the API in a pod's life, with a resize", _writes(cluster, linked), "", 5)
 
 
@@ -83,15 +71,15 @@ def _time_pods(
     cached, without = [], []
     turns = [(plain, without), (linked, cached)]
     for manifest in manifests:
-        uid = cluster.create_pod(manifest, _fill_out)
+        uid = cluster.create_pod(manifest, fill_out)
         turns.reverse()  # Whoever goes first competes with the server's work on the new pod.
         for bench, pods in turns:
-            pod, timings = _sandbox(bench, manifest, uid), Timings()
-            time.sleep(_SETTLE_S)
+            pod, timings = bench.add(manifest, uid), Timings()
+            time.sleep(SANDBOX_S)
             with bench.timing(timings):
                 _start(pod)
             pods.append(timings.plugin[CREATE])
-            time.sleep(_SETTLE_S)  # What follows a reply must not fall into the other's turn.
+            time.sleep(SANDBOX_S)  # What follows a reply must not fall into the other's turn.
             pod.delete()
         cluster.delete_pod(manifest)
     return cached, without
@@ -99,17 +87,17 @@ def _time_pods(
 
 def _writes(cluster: Cluster, bench: Rig) -> int:
     """Count the writes for one pod that starts, is resized and is deleted."""
-    before = _settled_writes(cluster)
+    before = settled_writes(cluster)
     manifest = make_pod("counted", 2)
-    pod = _sandbox(bench, manifest, cluster.create_pod(manifest, _fill_out))
+    pod = bench.add(manifest, cluster.create_pod(manifest, fill_out))
     for step in (partial(_start, pod), partial(pod.resize, cpus=4), pod.delete):
         step()
-        _settled_writes(cluster)
+        settled_writes(cluster)
     cluster.delete_pod(manifest)
-    return _settled_writes(cluster) - before
+    return settled_writes(cluster) - before
 
 
-def _settled_writes(cluster: Cluster) -> int:
+def settled_writes(cluster: Cluster) -> int:
     before = -1
     while before < (count := len(cluster.writes())):
         before = count
@@ -117,24 +105,7 @@ def _settled_writes(cluster: Cluster) -> int:
     return count
 
 
-def _sandbox(bench: Rig, manifest: PodManifest, uid: str) -> Pod:
-    containers = {each.name: {} for each in manifest.containers}
-    bench.kubelet.admit(manifest.namespace, manifest.name, containers)
-    return Pod(bench.node.runtime, manifest, cfs=bench.node.host.cfs, uid=uid)
-
-
 def _start(pod: Pod) -> None:
     pod.start()
     if pod.refusals:
         raise UserError(f"the plugin refused a pod: {pod.refusals}")
-
-
-def _fill_out(body: dict) -> None:
-    """Bring a pod to about 15 kB of JSON, with the server's record of who manages each field."""
-    spec, container = body["spec"], body["spec"]["containers"][0]
-    body["metadata"]["labels"] = {f"example.com/label-{n}": "some-value" for n in range(10)}
-    spec["volumes"] = [{"name": f"volume-{n}", "secret": {"secretName": "it"}} for n in range(8)]
-    container["volumeMounts"] = [{"name": f"volume-{n}", "mountPath": f"/{n}"} for n in range(8)]
-    container["env"] = [{"name": f"SETTING_{n}", "value": "x" * 60} for n in range(40)]
-    container["readinessProbe"] = container["livenessProbe"] = {"httpGet": {"port": 8080}}
-    body["metadata"]["annotations"]["example.com/applied"] = json.dumps(container)[:3000]

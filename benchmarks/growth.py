@@ -58,7 +58,7 @@ def _costs(options: Options, on_node: _Shape, planned: _Shape, count: int) -> di
             "Synchronize": min(sum(bench.restart()) for _ in range(2)),
             "Synchronize, store lost": min(sum(bench.restart(lose_store=True)) for _ in range(2)),
         }
-        bench.list_pod_resources()
+        bench.ask_pod_resources()
         costs |= _replies(bench, pods[0])
         subject = f"{pods[0].manifest.key}/app-0"
         question = partial(ask, node.run_dir)
@@ -68,18 +68,18 @@ def _costs(options: Options, on_node: _Shape, planned: _Shape, count: int) -> di
             "events": partial(question, "events", query={"subject": subject}),
             "keep": partial(question, "keep", subject=subject, cpus=str(pods[0].cpus("app-0"))),
             "metrics": node.http_get,
-            "PodResources List": bench.list_pod_resources,
+            "PodResources List": bench.ask_pod_resources,
         }.items():
-            costs[interface] = min(_cost(bench.cpu_seconds, call) for _ in range(_REPEATS))
+            costs[interface] = min(cost(bench.cpu_seconds, call) for _ in range(_REPEATS))
         path = node.directory / "pods.json"
         plan = partial(_run, bench, "plan", "--config", node.config_path, path)
         simulate = partial(_run, bench, "simulate", "--machine", MACHINE, path)
-        _write_manifests(path, [[1]])
-        starting = _cost(_cpu_of_children, simulate)
-        _write_manifests(path, planned(count))
-        costs["plan"] = min(_cost(bench.cpu_seconds, plan) for _ in range(2))
+        write_manifests(path, [[1]])
+        starting = cost(cpu_of_children, simulate)
+        write_manifests(path, planned(count))
+        costs["plan"] = min(cost(bench.cpu_seconds, plan) for _ in range(2))
         # Its start-up would hide a quadratic cost, and is too unsteady to take off in full.
-        costs["simulate"] = _cost(_cpu_of_children, simulate) - 0.8 * starting
+        costs["simulate"] = cost(cpu_of_children, simulate) - 0.8 * starting
     return costs
 
 
@@ -105,13 +105,13 @@ def _replies(bench: Rig, pod: Pod) -> dict[str, float]:
     return {event: median(times) for event, times in rounds.items()}
 
 
-def _cost(clock: Callable[[], float], call: Callable[[], object]) -> float:
+def cost(clock: Callable[[], float], call: Callable[[], object]) -> float:
     before = clock()
     call()
     return clock() - before
 
 
-def _cpu_of_children() -> float:
+def cpu_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
@@ -127,7 +127,7 @@ def _run(bench: Rig, *arguments: str | Path) -> None:
         raise UserError(f"{arguments[0]} failed: {done.stderr}")
 
 
-def _write_manifests(path: Path, pods: list[list[float]]) -> None:
+def write_manifests(path: Path, pods: list[list[float]]) -> None:
     def manifest(number: int, sizes: list[float]) -> object:
         containers = [
             {"name": name, "resources": {"limits": {"cpu": str(size), "memory": "16Mi"}}}

@@ -48,7 +48,7 @@ def create(options: Options) -> Iterator[Row]:
         updates += sum(each.node.runtime.updates_of_others for each in (busy, calm))
     ours, floor = median(many.plugin[CREATE]), median(many.floor[CREATE])
     yield ratio("CreateContainer with 500 Burstable: median / floor", ours, floor, 6)
-    yield ratio("CreateContainer: 99th percentile / median", p99(many.plugin[CREATE]), ours, 4)
+    yield ratio("CreateContainer: 99th percentile / median", p99(many.plugin[CREATE]), ours, 3)
     yield ratio("The floor's own 99th percentile / median", p99(many.floor[CREATE]), floor, None)
     faster, slower = sorted((ours, median(few.plugin[CREATE])))
     yield ratio("CreateContainer with 10 and with 500: slower / faster", slower, faster, 1.5)

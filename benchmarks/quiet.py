@@ -21,19 +21,20 @@ _EVENTS = ("CreateContainer", "StartContainer")
 def quiet(options: Options) -> Iterator[Row]:
     """A quiet pod of 16 CPUs, on 384 CPUs with 2,000 interrupts and irqbalance."""
     with rig(options, start=False) as bench, StandInIrqbalance(bench.node.host.root):
-        _equip(bench)
+        equip(bench)
         bench.node.daemon.start()
         bench.add_burstable(100)
         alone, beside, meanwhile, own = Timings(), Timings(), Timings(), Timings()
         growths, starts = [], []
         for _ in range(_STARTS):
             _ordinary_pods(bench, alone, options.rounds // _STARTS + 1)
-            pod = bench.node.add(_quiet_manifest())
+            pod = bench.node.add(quiet_manifest())
             with bench.timing(own):
                 began = time.perf_counter()
                 pod.start()
                 starts.append(time.perf_counter() - began)
-            _require_quiet(bench, pod)
+            if not is_quiet(bench, pod):
+                raise UserError("the pod has started before its interrupts had left")
             _ordinary_pods(bench, beside, options.rounds // _STARTS + 1)
             with bench.timing(own):
                 pod.resize(cpus=32)
@@ -42,9 +43,9 @@ def quiet(options: Options) -> Iterator[Row]:
             pod.delete()
             while _has_originals(bench):
                 _ordinary_pods(bench, meanwhile, 1)
-        idle = _idle_share(bench, options.seconds)
-        pod = bench.start(_quiet_manifest())
-        audited = _idle_share(bench, options.seconds)
+        idle = bench.cpu_use(options.seconds / 2)[0] / 1000
+        pod = bench.start(quiet_manifest())
+        audited = bench.cpu_use(options.seconds / 2)[0] / 1000
 
     detail = f"median {median(starts) * 1000:.0f} ms"
     yield Row("A quiet pod's start, the slowest", max(starts) * 1000, " ms", REPLY_LIMIT_MS, detail)
@@ -59,9 +60,9 @@ def quiet(options: Options) -> Iterator[Row]:
     yield Row("Idle CPU beside it", audited * 100, "%", None, f"{idle * 100:.2f}% without")
 
 
-def _equip(bench: Rig) -> None:
+def equip(bench: Rig) -> None:
     node, host = bench.node, bench.node.host.settings
-    node.configure({"allowAnnotations": dict.fromkeys(_ASKS, "*")})
+    bench.configure({"allowAnnotations": dict.fromkeys(_ASKS, "*")})
     # The worst case: every interrupt that can move is allowed everywhere, and so has to be written.
     for nic in range(NICS):
         host.add_nic(f"eth{nic}", f"0000:{nic + 1:02x}:00.0", [CpuSet()] * QUEUES)
@@ -71,15 +72,14 @@ def _equip(bench: Rig) -> None:
     host.add_cpufreq([CpuSet.of([cpu]) for cpu in node.machine.cpus])
 
 
-def _quiet_manifest() -> PodManifest:
+def quiet_manifest() -> PodManifest:
     return make_pod("quiet", 16, annotations={f"nri-cpuset/{k}": v for k, v in _ASKS.items()})
 
 
-def _require_quiet(bench: Rig, pod: Pod) -> None:
-    host = bench.node.host.settings
-    # The last that can move is also the last to be written.
-    if len(pod.cpus()) != 16 or host.allowed(23 + NICS * QUEUES) & pod.cpus():
-        raise UserError("the pod has started before its interrupts had left")
+def is_quiet(bench: Rig, pod: Pod) -> bool:
+    # The last interrupt that can move is also the last to be written.
+    allowed = bench.node.host.settings.allowed(23 + NICS * QUEUES)
+    return len(pod.cpus()) == 16 and not allowed & pod.cpus()
 
 
 def _ordinary_pods(bench: Rig, timings: Timings, count: int) -> None:
@@ -90,9 +90,3 @@ def _ordinary_pods(bench: Rig, timings: Timings, count: int) -> None:
 
 def _has_originals(bench: Rig) -> bool:
     return any(bench.node.run_dir.glob("originals/*workqueues.json"))
-
-
-def _idle_share(bench: Rig, seconds: int) -> float:
-    before = bench.cpu_seconds()
-    time.sleep(seconds)
-    return (bench.cpu_seconds() - before) / seconds

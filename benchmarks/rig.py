@@ -1,6 +1,8 @@
 """A simulated node under load, with the plugin's and the floor's time for each request."""
 
 import itertools
+import json
+import math
 import random
 import re
 import shlex
@@ -9,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,14 +27,20 @@ from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.simulation.link import Exchange, Link
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
 from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.systemd import StandInSystemd
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.topology.machine import Machine
+from tests.daemon.support import copy_credentials
+from tests.kube.cluster import HOW_TO_INSTALL, Cluster, installed, running_cluster
 
 MACHINE = "epyc-genoa-nps1-384"
 NRI_LIMIT_MS = 2000
 REPLY_LIMIT_MS = NRI_LIMIT_MS / 4
 # A slow plugin is to be measured, not dropped.
 _PATIENCE_S = 60.0
+_CFS_PERIOD_S = 0.1
+SANDBOX_S = 0.03
+"""A real pod's sandbox takes far longer than this, and its spec arrives meanwhile."""
 _FULL_AFTER = 20
 """After this many refusals, another plugin is taken to have filled the node as far as it will."""
 
@@ -60,6 +68,10 @@ class Timings:
     floor: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
+def _pause() -> None:
+    time.sleep(0.01)
+
+
 class Rig:
     """Loads a node with pods, and measures its plugin."""
 
@@ -68,6 +80,9 @@ class Rig:
         self.exclusive: list[Pod] = []
         self.shared: list[Pod] = []
         self.kubelet: StandInKubelet | None = None
+        self.cluster: Cluster | None = None
+        """If there is one, each pod is also made and deleted there."""
+        self.sandbox_seconds = 0.0
         self.random = random.Random(1)
         self._floor, self._options = floor, options
         self._names = (f"pod-{number}" for number in itertools.count())
@@ -85,10 +100,44 @@ class Rig:
 
     def start(self, manifest: PodManifest, devices: Sequence[Device] = ()) -> Pod:
         """Start a pod that the plugin may refuse. Each of its containers gets `devices`."""
-        names = [each.name for each in manifest.containers]
+        uid = self.cluster.create_pod(manifest, fill_out) if self.cluster else ""
+        pod = self.add(manifest, uid, devices)
+        if self.sandbox_seconds:
+            time.sleep(self.sandbox_seconds)
+        pod.start()
+        return pod
+
+    def add(self, manifest: PodManifest, uid: str, devices: Sequence[Device] = ()) -> Pod:
+        """Admit a pod and start its sandbox."""
+        names, node = [each.name for each in manifest.containers], self.node
         if self.kubelet:
             self.kubelet.admit(manifest.namespace, manifest.name, {name: {} for name in names})
-        return self.node.run(manifest, dict.fromkeys(names, devices))
+        return Pod(node.runtime, manifest, dict.fromkeys(names, devices), node.host.cfs, uid=uid)
+
+    def delete(self, pod: Pod) -> None:
+        pod.delete()
+        if self.kubelet:
+            self.kubelet.remove(pod.manifest.namespace, pod.manifest.name)
+        if self.cluster:
+            self.cluster.delete_pod(pod.manifest)
+
+    def live_until_published(self) -> None:
+        """Run an exclusive pod until the API shows its CPUs, which takes a list of all pods."""
+        pod = self.run(2)
+
+        def is_published() -> bool:
+            time.sleep(0.02)  # Asking without a pause would keep the server from the daemon.
+            return "status.nri-cpuset" in str(self.cluster.get_pod(pod.manifest)["metadata"])
+
+        wait_until(is_published, _PATIENCE_S)
+        self.delete(pod)
+
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """Add to the config, for the daemon's next start."""
+        path = self.node.config_path
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+        if "kubeconfig" in settings:
+            copy_credentials(self.node, settings["kubeconfig"])
 
     def restart(self, lose_store: bool = False) -> list[float]:
         """Restart the plugin, and return the seconds that each part of Synchronize took."""
@@ -108,21 +157,21 @@ class Rig:
             node.port.observers.remove(note)
         return parts
 
-    def list_pod_resources(self) -> None:
-        """Call List on the daemon's PodResources socket, which it opens once gRPC is loaded."""
+    def ask_pod_resources(self, method: str = "List", request: bytes = b"") -> None:
+        """Make a call on the daemon's PodResources socket, which it opens once gRPC is loaded."""
         ours = self.node.run_dir / "pod-resources/kubelet.sock"
         wait_until(ours.exists)
         with grpc.insecure_channel(grpc_address(ours)) as channel:
-            listed = channel.unary_unary("/v1.PodResourcesLister/List")
+            call = channel.unary_unary(f"/v1.PodResourcesLister/{method}")
 
             def is_answered() -> bool:
                 try:
-                    listed(b"", timeout=_PATIENCE_S, wait_for_ready=True)
+                    call(request, timeout=_PATIENCE_S, wait_for_ready=True)
                 except grpc.RpcError as error:
                     # Pods start here so fast that their lookups use up kubelet's rate limit.
                     if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
                         return False
-                    raise UserError(f"PodResources List failed: {error.details()}") from None
+                    raise UserError(f"PodResources {method} failed: {error.details()}") from None
                 return True
 
             wait_until(is_answered)
@@ -137,6 +186,11 @@ class Rig:
     def add_burstable(self, containers: int, each_pod: int = 1) -> None:
         sizes = {f"app-{number}": 0.1 for number in range(each_pod)}
         self.shared += [self.run(sizes, Qos.BURSTABLE) for _ in range(containers // each_pod)]
+
+    def populate(self, containers: int) -> None:
+        """Fill half of the CPUs, and add Burstable containers up to this number in all."""
+        self.fill_half()
+        self.add_burstable(containers - len(self.exclusive) - len(self.shared))
 
     def churn(self) -> None:
         """Random exclusive pods leave until the node is under half full, and one arrives."""
@@ -160,6 +214,19 @@ class Rig:
         finally:
             self.node.port.observers.remove(note)
 
+    def churn_for(self, events: int) -> None:
+        """Churn until the plugin has had this many events."""
+        sent = 0
+
+        def note(*_: object) -> None:
+            nonlocal sent
+            sent += 1
+
+        self.node.port.observers.append(note)
+        while sent < events and self.node.port.connected:
+            self.churn()
+        self.node.port.observers.remove(note)
+
     def memory_mib(self, kind: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.node.daemon.pid}/status").read_text()
         return int(re.search(rf"{kind}:\s*(\d+)", status)[1]) / 1024
@@ -168,16 +235,27 @@ class Rig:
         """The plugin's, over all its threads. /proc has it only in ticks of 10 ms."""
         return time.clock_gettime(~self.node.daemon.pid << 3 | 2)  # As clock_getcpuclockid(3).
 
+    def cpu_use(self, seconds: float, work: Callable[[], object] = _pause) -> tuple[float, int]:
+        """Return the mean millicores, and the peak over the period on which a quota is enforced."""
+        first = last = time.monotonic(), self.cpu_seconds()
+        peak = 0.0
+        while last[0] - first[0] < seconds:
+            while time.monotonic() - last[0] < _CFS_PERIOD_S:
+                work()
+            now = time.monotonic(), self.cpu_seconds()
+            peak, last = max(peak, (now[1] - last[1]) / (now[0] - last[0])), now
+        return 1000 * (last[1] - first[1]) / (last[0] - first[0]), math.ceil(1000 * peak)
+
     def _add_exclusive(self) -> bool:
         pod = self.run(self.random.choice(SIZES))
         if pod.refusals:
-            pod.delete()
+            self.delete(pod)
             return False
         self.exclusive.append(pod)
         return True
 
     def _remove_exclusive(self) -> None:
-        self.exclusive.pop(self.random.randrange(len(self.exclusive))).delete()
+        self.delete(self.exclusive.pop(self.random.randrange(len(self.exclusive))))
 
     def _has_room(self) -> bool:
         held = sum(pod.manifest.containers[0].requests.millicpus for pod in self.exclusive)
@@ -215,16 +293,54 @@ def loaded_rig(options: Options, burstable: int) -> Iterator[Rig]:
 
 
 @contextmanager
-def kubelet_rig(options: Options) -> Iterator[Rig]:
+def kubelet_rig(
+    options: Options, machine: Machine | str = MACHINE, start: bool = True
+) -> Iterator[Rig]:
     """Make a rig with kubelet's socket, which makes the daemon load gRPC as on a real node."""
     with (
-        rig(options, start=False) as bench,
+        rig(options, machine, start=False) as bench,
         StandInKubelet(bench.node.host.root / "var/lib/kubelet") as bench.kubelet,
     ):
         bench.kubelet.offer({"example.com/gpu": [0, 1]})
-        bench.node.daemon.start()
-        bench.list_pod_resources()
+        if start:
+            bench.node.daemon.start()
+            bench.ask_pod_resources()
         yield bench
+
+
+@contextmanager
+def installed_rig(
+    options: Options, cluster: Cluster, machine: Machine | str = MACHINE
+) -> Iterator[Rig]:
+    """Make a rig as `install` sets a node up: with gRPC, the API, systemd and `slices`.
+
+    The daemon is yet to be started.
+    """
+    cluster.add_node()
+    with kubelet_rig(options, machine, start=False) as bench:
+        StandInSystemd(bench.node.host).listen()
+        bench.cluster = cluster
+        bench.configure({"hostIsolation": "slices", **cluster.settings()})
+        yield bench
+
+
+@contextmanager
+def api_server() -> Iterator[Cluster]:
+    if not installed():
+        raise UserError(f"it {HOW_TO_INSTALL}")
+    with running_cluster() as cluster:
+        yield cluster
+
+
+def fill_out(body: dict) -> None:
+    """Bring a pod to about 15 kB of JSON, with the server's record of who manages each field."""
+    spec, container = body["spec"], body["spec"]["containers"][0]
+    body["metadata"]["labels"] = {f"example.com/label-{n}": "some-value" for n in range(10)}
+    spec["volumes"] = [{"name": f"volume-{n}", "secret": {"secretName": "it"}} for n in range(8)]
+    container["volumeMounts"] = [{"name": f"volume-{n}", "mountPath": f"/{n}"} for n in range(8)]
+    container["env"] = [{"name": f"SETTING_{n}", "value": "x" * 60} for n in range(40)]
+    container["readinessProbe"] = container["livenessProbe"] = {"httpGet": {"port": 8080}}
+    body["metadata"]["annotations"]["example.com/applied"] = json.dumps(container)[:3000]
 
 
 @contextmanager

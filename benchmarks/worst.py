@@ -257,7 +257,7 @@ def _live_beside_clients(trial: _Trial) -> None:
     bench, node, first = trial.bench, trial.node, trial.pods[0].manifest
 
     def ask_everything() -> None:
-        bench.list_pod_resources()
+        bench.ask_pod_resources()
         ask(node.run_dir, "status")
         ask(node.run_dir, "events", query={})
         ask(node.run_dir, "explain", subject=f"{first.key}/{first.containers[0].name}")

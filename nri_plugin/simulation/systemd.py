@@ -14,6 +14,7 @@ from pathlib import Path
 
 from jeepney import HeaderFields, Message, Parser, new_error, new_method_return
 
+from nri_plugin.allocation.cgroup_paths import pod_cgroup
 from nri_plugin.host.cgroups import DEFAULT_WEIGHT
 from nri_plugin.simulation.cgroups import CgroupTree
 from nri_plugin.simulation.files import write_files
@@ -154,9 +155,7 @@ class StandInSystemd:
         if member == "ListJobs":
             return new_method_return(call, "a(usssoo)", ([],))
         unit, runtime, properties = call.body
-        cgroup = next(
-            (each for each in _below(self._cgroups) if f"/{each}".endswith(f"/{unit}")), ""
-        )
+        cgroup = _cgroup_of(unit, self._cgroups)
         if not (cgroup and runtime):
             return new_error(call, "org.freedesktop.systemd1.NoSuchUnit", "s", ("not found",))
         for name, (_, value) in properties:
@@ -177,6 +176,19 @@ def _cpus(listed: str) -> CpuSet:
     return CpuSet.parse(listed.replace(" ", ","))
 
 
+def _cgroup_of(unit: str, cgroups: CgroupTree) -> str:
+    """Find a unit's cgroup. A pod's is named by its slice, which spares a search of all."""
+    if (cgroup := pod_cgroup(unit)[1]) and (cgroups.root / cgroup).exists():
+        return cgroup
+    return next((each for each in _below(cgroups) if f"/{each}".endswith(f"/{unit}")), "")
+
+
 def _below(cgroups: CgroupTree) -> Iterator[str]:
-    for directory, children, _ in os.walk(cgroups.root):
-        yield from (os.path.relpath(f"{directory}/{name}", cgroups.root) for name in children)
+    """Yield every cgroup, level by level."""
+    level = [""]
+    while level:
+        found = []
+        for above in level:
+            _, children, _ = next(os.walk(cgroups.root / above), ("", [], []))
+            found += [f"{above}/{name}".lstrip("/") for name in children]
+        yield from (level := found)
