@@ -12,9 +12,11 @@ from nri_plugin.errors import UserError
 from nri_plugin.protos.podresources_pb2 import GetPodResourcesRequest
 from nri_plugin.simulation.node import COMMAND
 from tests.kube.cluster import Cluster, pod_path
+from tests.noise.support import table, thread_files
+from tests.trees import write_tree
 
 _SMALL, _LARGE = ("small-2s-12", 10), (MACHINE, 500)
-_REPEATS = 3
+_REPEATS = 2
 _CHANGES = 20
 _CHECKS_FAIL = ("doctor", "install")
 """The stand-in has no containerd or kubelet for them to find."""
@@ -35,6 +37,7 @@ def _costs(options: Options, cluster: Cluster, machine: str, pods: int) -> dict[
         bench.node.daemon.start()
         bench.exclusive += [bench.run(2) for _ in range(pods // 10)]
         bench.add_burstable(pods - len(bench.exclusive))
+        _give_noise(bench, pods)
 
         def both() -> float:
             return bench.cpu_seconds() + cpu_of_children()
@@ -45,6 +48,16 @@ def _costs(options: Options, cluster: Cluster, machine: str, pods: int) -> dict[
         }
         costs |= {name: _least(bench.cpu_seconds, call) for name, call in _calls(bench).items()}
         return costs | _api_client(bench, cluster)
+
+
+def _give_noise(bench: Rig, pods: int) -> None:
+    """Write what `noise` reads: four interrupts and four of the host's threads for each pod."""
+    online = bench.node.machine.online
+    interrupts = {str(number): ({0: number}, "PCI-MSI") for number in range(4 * pods)}
+    files = {"proc/interrupts": table(online, interrupts), "proc/softirqs": table(online, {})}
+    for pid in range(900_000, 900_000 + 4 * pods):
+        files |= thread_files(pid, "worker", online, "system.slice/worker.service")
+    write_tree(bench.node.host.root, files)
 
 
 def _commands(bench: Rig, cluster: Cluster, machine: str, pods: int) -> dict[str, list[object]]:

@@ -88,7 +88,8 @@ class Rig:
         self._names = (f"pod-{number}" for number in itertools.count())
 
     def run(self, cpus: float | dict[str, float], qos: Qos = Qos.GUARANTEED) -> Pod:
-        pod = self.start(make_pod(next(self._names), cpus, qos))
+        name = next(self._names) + (f"-on-{self.cluster.node_name}" if self.cluster else "")
+        pod = self.start(make_pod(name, cpus, qos))
         self.count_refusals(pod)
         return pod
 
