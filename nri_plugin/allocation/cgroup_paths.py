@@ -62,6 +62,11 @@ def is_monitor(cgroup: str) -> bool:
     return cgroup.rpartition("/")[2].startswith(_MONITORS)
 
 
+def unit_of(cgroup: str) -> str:
+    """Return a cgroup's last component, which under systemd is the name of its unit."""
+    return cgroup.rpartition("/")[2]
+
+
 def parent(cgroup: str) -> str:
     return cgroup.rpartition("/")[0]
 

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterator
 
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.cgroup_paths import unit_of
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.state import Pod
 from nri_plugin.allocation.targets import Revision
@@ -59,7 +60,7 @@ class FollowerDropIns(Actuator):
     def audit(self, books: Books, pod: Pod | None) -> Iterator[Drift]:
         path = pod.spec.cgroup if pod else ""
         if self._pool and (own := self._linked.get(path)) is not None:
-            unit = _unit(path)
+            unit = unit_of(path)
             found = self._pool_files.read(unit), self._own_files.read(unit) if own else None
             if found != (_pool_text(self._pool), _own_text(own) if own else None):
                 del self._linked[path]
@@ -79,15 +80,15 @@ class FollowerDropIns(Actuator):
             self._pool = pool
         for path in revision.dropped:
             if self._linked.pop(path, None) is not None:
-                self._unlink(_unit(path))
+                self._unlink(unit_of(path))
         for path, setting in revision.settings.items() if self._linked or self._left_over else ():
-            if path in self._linked or _unit(path) in self._left_over:
-                self._left_over.discard(_unit(path))
+            if path in self._linked or unit_of(path) in self._left_over:
+                self._left_over.discard(unit_of(path))
                 if pool <= setting.cpus:
                     self._link(path, setting.cpus - pool)
                 else:
                     self._linked.pop(path, None)
-                    self._unlink(_unit(path))
+                    self._unlink(unit_of(path))
         while self._left_over:
             self._unlink(self._left_over.pop())
         for path, setting in followers.items():
@@ -97,7 +98,7 @@ class FollowerDropIns(Actuator):
         before = self._linked.get(path)
         if before is own or before == own or not path.endswith(".slice"):
             return
-        unit = _unit(path)
+        unit = unit_of(path)
         self._own_files.write(unit, _own_text(own)) if own else self._own_files.remove(unit)
         if before is None:
             self._pool_files.link(unit, _POOL_UNIT)
@@ -120,10 +121,6 @@ class FollowerDropIns(Actuator):
             if self._trouble.begins(str(error.strerror)):
                 log.error("cannot remove the drop-ins for pods in the shared pool: %s", error)
         return bool(units)
-
-
-def _unit(path: str) -> str:
-    return path.rpartition("/")[2]
 
 
 def _pool_text(pool: CpuSet) -> str:

@@ -11,7 +11,7 @@ import logging
 from collections.abc import Iterable
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.cgroup_paths import ids_in
+from nri_plugin.allocation.cgroup_paths import ids_in, unit_of
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.settings import UNLIMITED, Setting
 from nri_plugin.allocation.state import Pod
@@ -43,11 +43,11 @@ class ScopeDropIns(Actuator):
 
     def revise(self, books: Books, revision: Revision) -> None:
         for path in revision.dropped:
-            self._set(_unit(path), "")
+            self._set(unit_of(path), "")
         for path, setting in revision.settings.items():
             # A new directory makes systemd read all of its own again, which pause is not worth.
             if path.endswith(".scope") and not books.containers.keys().isdisjoint(ids_in(path)):
-                self._set(_unit(path), _text(setting) if self._cgroups.exists(path) else "")
+                self._set(unit_of(path), _text(setting) if self._cgroups.exists(path) else "")
         while self._left_over:
             if (unit := self._left_over.pop()) not in self._texts:
                 self._store(unit, "")
@@ -55,7 +55,7 @@ class ScopeDropIns(Actuator):
     def audit(self, books: Books, pod: Pod | None) -> Iterable[Drift]:
         containers = pod.containers.values() if pod and self._texts else ()
         for path in (each.spec.cgroup for each in containers):
-            text = self._texts.get(unit := _unit(path))
+            text = self._texts.get(unit := unit_of(path))
             if text and self._files.read(unit) != text and self._store(unit, text):
                 yield Drift(path, Cause.DROP_IN, f"its drop-in {_FILE} was changed or gone")
 
@@ -78,10 +78,6 @@ class ScopeDropIns(Actuator):
                 log.error("cannot keep the drop-in for %s: %s", unit, error)
             return False
         return True
-
-
-def _unit(path: str) -> str:
-    return path.rpartition("/")[2]
 
 
 def _text(setting: Setting) -> str:

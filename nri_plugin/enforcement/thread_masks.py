@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.cgroup_paths import unit_of
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.state import Claim
 from nri_plugin.allocation.workload import Phase
@@ -109,7 +110,7 @@ class ThreadMasks(Actuator):
     def _runs_in(self, thread: int, cgroup: str) -> bool:
         """Whether the number is still that of one of the container's threads."""
         # From within a pod, the path is relative to that pod's own cgroup.
-        return cgroup.rpartition("/")[2] in (read_text(f"{self._proc}/{thread}/cgroup") or "")
+        return unit_of(cgroup) in (read_text(f"{self._proc}/{thread}/cgroup") or "")
 
     def _set(self, thread: int, cpus: CpuSet) -> None:
         try:
