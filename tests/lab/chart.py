@@ -39,11 +39,11 @@ def import_image(node):
 
 
 def import_kube_scheduler(node):
-    """Make the image that the chart names from the guest's own kube-scheduler, which is static."""
+    """Make the image that the chart names from the guest's own kube-scheduler and its loader."""
     image = f"registry.k8s.io/kube-scheduler:{node.get('/version')['gitVersion']}"
     node.sh(
-        "root=$(mktemp -d -p /usr/local); chmod 755 $root; mkdir $root/bin; "
-        "ln /usr/local/bin/kube-scheduler $root/bin/; "
+        "root=$(mktemp -d -p /usr/local); chmod 755 $root; mkdir $root/{bin,lib64}; "
+        "ln /usr/local/bin/kube-scheduler $root/bin/; cp /lib64/ld-linux* $root/lib64/; "
         f"lab-import {image} $root kube-scheduler; rm -r $root"
     )
 
