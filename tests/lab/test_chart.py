@@ -253,6 +253,6 @@ def test_a_pod_leaves_a_node_to_the_service_until_that_is_disabled(node):
 
     node.sh(README_COMMANDS[-1])
     node.daemon_pod(ready=False)
-    node.sh("nri-cpuset uninstall")
+    node.sh("/opt/nri-cpuset/bin/nri-cpuset uninstall")
     node.daemon_pod()
     assert (pod.cpus(), node.pool()) == (grown, ALL - grown)
