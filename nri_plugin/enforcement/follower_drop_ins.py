@@ -50,9 +50,7 @@ class FollowerDropIns(Actuator):
         try:
             self._revise(books.pool, revision)
         except OSError as error:
-            if self._trouble.begins(str(error.strerror)):
-                log.error("cannot keep the drop-ins for pods in the shared pool: %s", error)
-            self._remove_all()  # An older pool in them would win over the properties.
+            self._give_up(error)
         if not revision.followers.keys() <= self._linked.keys():
             for path in [p for p in revision.followers if p.endswith(".slice")]:
                 revision.settings[path] = revision.followers.pop(path)
@@ -64,8 +62,12 @@ class FollowerDropIns(Actuator):
             found = self._pool_files.read(unit), self._own_files.read(unit) if own else None
             if found != (_pool_text(self._pool), _own_text(own) if own else None):
                 del self._linked[path]
-                self._pool_files.write(_POOL_UNIT, _pool_text(self._pool))
-                self._link(path, own)
+                try:
+                    self._pool_files.write(_POOL_UNIT, _pool_text(self._pool))
+                    self._link(path, own)
+                except OSError as error:
+                    self._give_up(error)
+                    return
                 yield Drift(path, Cause.DROP_IN, f"its drop-in {_POOL_FILE} was changed or gone")
 
     async def undo(self, stored: Stored, *, for_good: bool) -> list[str]:
@@ -110,6 +112,11 @@ class FollowerDropIns(Actuator):
 
     def _units(self) -> set[str]:
         return {*self._pool_files.units(), *self._own_files.units()} - {_POOL_UNIT}
+
+    def _give_up(self, error: OSError) -> None:
+        if self._trouble.begins(str(error.strerror)):
+            log.error("cannot keep the drop-ins for pods in the shared pool: %s", error)
+        self._remove_all()  # Older CPUs in them would win over the properties.
 
     def _remove_all(self) -> bool:
         """Remove every file, and return whether a pod had any."""

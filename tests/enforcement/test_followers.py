@@ -106,6 +106,16 @@ def test_a_lost_drop_in_is_made_again_and_counted(lagging):
     wait_until(lambda: drop_ins(node) == before and metric(node, "drift_repairs_total"))
 
 
+def test_a_lost_drop_in_that_cannot_be_made_again_leaves_no_other_behind(lagging):
+    node, *_ = lagging
+    node.run(make_pod("db", 2))
+    (own,) = (path for path in drop_ins(node) if "own" in path.name)
+    pool = own.parent.parent / "nri-cpuset-pool.slice.d"
+    (pool / ".90-nri-cpuset-pool.conf.new").mkdir()  # Writes fail, as when /run is full.
+    own.with_name("90-nri-cpuset-pool.conf").unlink()
+    wait_until(lambda: drop_ins(node) == [])
+
+
 def test_a_pool_that_widens_reaches_every_pod_and_then_systemd(under_systemd):
     node, systemd = under_systemd()
     pod = node.run(make_pod("db", 2))
