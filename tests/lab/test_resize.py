@@ -45,7 +45,7 @@ def test_a_shrink_spares_pinned_threads_and_the_must_keep_set(node):
     added = pod.resize(6) - pod.first_cpus()
     workers = "".join(f"taskset -c {cpu} sleep 1000 >/dev/null 2>&1 & " for cpu in added)
     pod.exec(workers)
-    eventually(lambda: sum(len(each.cpus) == 1 for each in node.processes() if pod.owns(each)) == 4)
+    eventually(lambda: sum(len(cpus) == 1 for cpus in node.masks_of(pod).values()) == 4)
 
     assert pod.resize(4) == added
 
