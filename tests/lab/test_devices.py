@@ -125,7 +125,8 @@ def test_cpus_follow_each_containers_dra_device(node):
         each["resources"]["claims"] = [{"name": each["name"]}]
     claims = [{"name": each, "resourceClaimName": each} for each in devices]
     # The claims need the pod's uid, and kubelet needs the claims, so the pod is bound last.
-    waiting = manifest("trainer", containers=containers, resourceClaims=claims, nodeName=None)
+    unbound = {"nodeName": None, "schedulerName": "nobody"}
+    waiting = manifest("trainer", containers=containers, resourceClaims=claims, **unbound)
     (pod,) = node.create(waiting)
     allocate(node, pod, *devices)
     binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": "lab"}}
