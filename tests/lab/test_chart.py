@@ -52,7 +52,7 @@ def deploy(node, pod):
 
 
 def test_a_deployments_pod_is_pinned_and_the_commands_work_through_exec(node):
-    annotations = {"near": "eth1", "scale-down-delay": "1s"}
+    annotations = {"near": "eth1", "topology-policy": "restricted", "scale-down-delay": "1s"}
     user = {"runAsUser": 1000}
     pod = deploy(node, manifest("db", 4, annotations=annotations, securityContext=user)).running()
     cpus = pod.first_cpus()

@@ -148,9 +148,11 @@ def test_near_follows_a_vlan_on_a_bond_to_its_port(node):
     assert plain.first_cpus() <= NUMA[0]
 
     # Only netlink knows an alternative name, so that one needs a child process in the sandbox.
+    # An emulated search can outlast the reply, and only a strict policy then waits for a retry.
+    strict = {"topology-policy": "single-numa-node"}
     for pod in node.run(
-        manifest("by-name", 2, annotations={"near": "lab0.100"}),
-        manifest("by-altname", 2, annotations={"near": "storage"}),
+        manifest("by-name", 2, annotations={"near": "lab0.100"} | strict),
+        manifest("by-altname", 2, annotations={"near": "storage"} | strict),
     ):
         assert pod.first_cpus() <= NUMA[1], pod
 

@@ -178,7 +178,7 @@ def test_own_interrupts_and_an_isolated_partition_end_with_an_exit_or_an_uninsta
     assert_clear(found, cpus, managed | own)
     assert {found[LATENCY.format(cpu)] for cpu in cpus} == {"n/a"}
     assert node.sh(f"cat {pod.scope()}/cpuset.cpus.partition") == "isolated"
-    assert [each for each in conditions(node, pod) if each["type"] != "ManagedInterrupts"] == []
+    eventually(lambda: {each["type"] for each in conditions(node, pod)} <= {"ManagedInterrupts"})
 
     node.delete(pod)
     eventually(lambda: settings(node) == before)
