@@ -60,7 +60,7 @@ automountServiceAccountToken: false
 ---
 apiVersion: v1
 kind: Node
-metadata: {name: lab}
+metadata: {name: lab, labels: {kubernetes.io/hostname: lab}}
 status:
   addresses: [{type: InternalIP, address: 10.0.2.15}, {type: ExternalIP, address: 127.0.0.1}]
 END
