@@ -11,6 +11,8 @@ _TRACEFS = "/sys/kernel/tracing"
 _INSTANCE = f"{_TRACEFS}/instances/lab"
 _SWITCH = re.compile(r"\[(\d+)\].* next_comm=(.*) next_pid=(\d+)")
 _KERNEL_THREADS = "cat /sys/fs/cgroup/cgroup.threads"
+_BRIEF_KERNEL_THREADS = ("kworker/", "psimon")
+"""These can come and go between two looks. A service that watches its pressure gets a psimon."""
 
 
 class Switch(NamedTuple):
@@ -40,7 +42,7 @@ def traced(node, cpus):
     switches += [
         Switch(int(cpu), command, int(pid))
         for cpu, command, pid in _SWITCH.findall(text)
-        if pid not in kernel and not command.startswith("kworker/")
+        if pid not in kernel and not command.startswith(_BRIEF_KERNEL_THREADS)
     ]
 
 

@@ -29,7 +29,7 @@ def alone_on_their_cpus(node, *pods):
         pid = min(threads[min(threads)])
         node.sh(f"kill -STOP {pid}; kill -CONT {pid}")  # So that it runs.
     assert switches, "the trace sees nothing"
-    assert [each for each in switches if each.pid not in threads[each.cpu]] == []
+    assert {each for each in switches if each.pid not in threads[each.cpu]} == set()
 
 
 def arrives_during_an_upgrade(node, name):
