@@ -26,6 +26,8 @@ log = logging.getLogger("nri_plugin.example")
     ],
 )
 def test_in_the_journal(monkeypatch, capfd, level, message, line):
+    # pytest would keep the record too, and xdist cannot send a surrogate.
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
     stream = os.fstat(sys.stderr.fileno())
     monkeypatch.setenv("JOURNAL_STREAM", f"{stream.st_dev}:{stream.st_ino}")
     with log_to_journal():
