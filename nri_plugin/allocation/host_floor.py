@@ -29,7 +29,7 @@ def host_cpus(books: Books, own: CpuSet = EMPTY) -> CpuSet:
     allowed = own & online or online
     balanced = _balanced(books.rules, allowed)
     short = fewest_cpus(books.rules) - len(balanced - books.taken)
-    lent = _in_lending_order(books, balanced & books.taken)[:short] if short > 0 else []
+    lent = _lendable(books, balanced & books.taken, own)[:short] if short > 0 else []
     return (allowed - books.taken) | CpuSet.of(lent) or online - books.taken or online
 
 
@@ -49,10 +49,11 @@ def _balanced(rules: Rules, cpus: CpuSet) -> CpuSet:
     return cpus - rules.isolated or cpus
 
 
-def _in_lending_order(books: Books, granted: CpuSet) -> list[int]:
+def _lendable(books: Books, granted: CpuSet, own: CpuSet) -> list[int]:
     """List the highest CPUs first, but last those of containers that have asked for quiet.
 
-    Those in a partition cannot be lent: the kernel takes them out of every other cpuset.
+    After even those come the CPUs of a partition. It has to be dissolved to lend one, which is done
+    for the whole node's floor, but not for daemons that the operator has confined to `own`.
     """
     quiet, partitioned = EMPTY, EMPTY
     for container in books.containers.values():
@@ -60,4 +61,6 @@ def _in_lending_order(books: Books, granted: CpuSet) -> list[int]:
             quiet |= container.claim.cpus
         if container.claim and not container.pod_options.load_balancing:
             partitioned |= container.claim.cpus
-    return sorted(granted - partitioned, key=lambda cpu: (cpu in quiet, -cpu))
+    if own:
+        granted -= partitioned - host_cpus(books)
+    return sorted(granted, key=lambda cpu: (cpu in partitioned, cpu in quiet, -cpu))
