@@ -1,5 +1,7 @@
 """The real daemon evicts through a real API server, with a node's credentials."""
 
+from datetime import datetime
+
 import pytest
 
 from nri_plugin.kube.evictor import LONGEST_GAP_S, SHORTEST_GAP_S, BackOff
@@ -77,9 +79,12 @@ def test_an_owners_next_pod_waits_and_a_namesake_is_spared(cluster, node):
     cluster.create_pod(make_pod("namesake", 2))
     for name, owner in (("first", "a"), ("second", "a"), ("other", "b")):
         refused(cluster, node, make_pod(name, 20), owner=owner)
-    wait_until(lambda: "second" in evicted(cluster))
+    wait_until(lambda: evicted(cluster) == {"first", "second", "other"})
     deleted = [path.rpartition("/")[2] for verb, path in cluster.writes() if verb == "delete"]
-    assert deleted == ["first", "other", "second"]
+    assert sorted(deleted) == ["first", "other", "second"]
+    stamps = (cluster.get_pod(make_pod(name, 20))["metadata"] for name in ("first", "second"))
+    first, second = (datetime.fromisoformat(each["deletionTimestamp"]) for each in stamps)
+    assert abs(second - first).total_seconds() >= SHORTEST_GAP_S
 
 
 def test_the_gap_doubles_up_to_an_hour_and_is_forgotten_in_peace():

@@ -28,7 +28,7 @@ def test_doctor_names_each_way_in_which_the_node_is_broken(node):
     node.write("/etc/systemd/system/containerd.service.d/lab.conf", "[Service]\nCPUAffinity=0-1\n")
     node.sh("systemctl stop nri-cpuset; systemctl daemon-reload; systemctl restart containerd")
     node.edit(KUBELET_CONFIG, "cpuManagerPolicy: none", "cpuManagerPolicy: static")
-    node.edit(KUBELET_CONFIG, "address:", 'reservedSystemCPUs: "2-3"\naddress:')
+    node.edit(KUBELET_CONFIG, "staticPodPath:", 'reservedSystemCPUs: "2-3"\nstaticPodPath:')
     node.write(CONFIG, 'reservedSystemCPUs: "0"\nhostIsolation: partition\n')
     node.write("/var/lib/kubelet/device-plugins/kubevirt-kvm.sock", "")
     hook = {"hook": {"path": "/usr/bin/nvidia-container-runtime-hook"}}
