@@ -127,7 +127,8 @@ def test_uninstall_leaves_nothing_behind(node):
     assert node.sh("find /sys/fs/cgroup -name cpuset.cpus.exclusive -exec cat {} +") == ""
     assert node.sh("systemctl show --value -p AllowedCPUs 'kubepods-*' 'cri-containerd*'") == ""
     assert node.sh("find /run/systemd -name '*Allowed*' ! -path '*/kubepods.slice.d/*'") == ""
-    assert node.sh("find /etc /run /var/lib /usr/local -xdev -name '*nri-cpuset*'") == ""
+    places = "/etc /run /var/lib /usr/local -xdev -path /var/lib/containerd -prune"  # Images stay.
+    assert node.sh(f"find {places} -o -name '*nri-cpuset*' -print") == ""
     assert node.service("ActiveState") == "inactive"
     node.sh("systemctl daemon-reload")
     assert node.service("LoadState") == "not-found"

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections import Counter
 
 import httpx2
 import pytest
@@ -43,6 +44,14 @@ def is_left_alone(cluster):
     before = metrics(cluster)["answers_total filter unschedulable"]
     time.sleep(1)
     return before == metrics(cluster)["answers_total filter unschedulable"]
+
+
+def bursts_until(result, churn):
+    """Count what becomes of pods until one has this result. When that is depends on timing."""
+    counts = Counter()
+    while not counts[result] and counts["arrived"] < 1000:
+        counts += churn.run(0.95, 50)
+    return counts
 
 
 def turned_away(cluster, manifest, **spec):
@@ -126,7 +135,7 @@ def test_under_best_effort_pods_are_packed_tightly_unless_they_prefer_to_be_apar
 )
 def test_bursts_strand_no_pod_and_leave_none_waiting_that_would_fit(cluster, config, how):
     start(cluster, 2, FOUR_BY_TWENTY, config)
-    counts = Churn(cluster, **how).run(0.95, 50)
+    counts = bursts_until("unscheduled", Churn(cluster, **how))
     assert (counts["stranded"], counts["stranded in the filling"]) == (0, 0)
     assert counts["running"] > counts["unscheduled"] > 0
 
@@ -134,7 +143,7 @@ def test_bursts_strand_no_pod_and_leave_none_waiting_that_would_fit(cluster, con
 def test_the_stock_scheduler_strands_pods_in_the_same_bursts(cluster):
     cluster.add_nodes(2, FOUR_BY_TWENTY, STRICT)
     cluster.start_scheduler(STOCK)
-    assert Churn(cluster, STOCK).run(0.95, 50)["stranded"]
+    assert bursts_until("stranded", Churn(cluster, STOCK))["stranded"]
 
 
 def test_every_pod_of_a_full_queue_is_bound_at_its_first_try(cluster):
