@@ -45,7 +45,7 @@ def checkout(tmp_path_factory):
 def test_every_example_is_run_somewhere():
     assert [f"{each}\n{each.script}" for each in EXAMPLES if not each.place] == []
     assert all(map(examples_for, Place))
-    assert "\nscripts/test -q\n" in (ROOT / ".ci/run").read_text()
+    assert "\nscripts/test -q " in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.parametrize(

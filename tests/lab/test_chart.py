@@ -122,6 +122,7 @@ def test_a_node_pools_config_is_followed_and_a_crash_is_mended_in_the_same_conta
     assert pod.cpus() == cpus
 
 
+@pytest.mark.thorough
 def test_an_upgrade_of_a_full_node_moves_and_preempts_nothing(node):
     def log_of_pod():
         return f"/var/log/pods/*_{node.daemon_pod()['metadata']['uid']}/*/0.log"
@@ -159,6 +160,7 @@ def test_an_upgrade_of_a_full_node_moves_and_preempts_nothing(node):
     assert "Preempt" not in node.kubectl("get", "events", "--all-namespaces").stdout
 
 
+@pytest.mark.thorough
 def test_our_scheduler_lets_a_pod_wait_for_room_and_a_stranded_one_is_evicted_once(node):
     """The NUMA nodes have 7 and 8 CPUs to give, and every pod here fits the node's total."""
 
@@ -232,6 +234,7 @@ def test_removal_refuses_while_a_pod_is_pinned_and_then_leaves_nothing(node):
     eventually(lambda: NAME not in node.in_namespace("get", kinds, "--output=name").stdout)
 
 
+@pytest.mark.thorough
 def test_a_pod_leaves_a_node_to_the_service_until_that_is_disabled(node):
     def why_not_ready():
         events = node.get(f"/api/v1/namespaces/{NAMESPACE}/events")["items"]

@@ -6,7 +6,7 @@ from tests.lab.pods import SPIN, container, manifest
 from tests.lab.processes import cpulist
 from tests.lab.switches import start_busy_daemons, threads_of, traced
 
-pytestmark = [pytest.mark.lab, pytest.mark.every_suite]
+pytestmark = [pytest.mark.lab, pytest.mark.every_suite, pytest.mark.thorough]
 
 
 def of_the_host(processes):

@@ -9,7 +9,7 @@ from tests.lab.processes import cpulist
 from tests.lab.product import README_COMMANDS
 from tests.lab.switches import threads_of, traced
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.every_suite, pytest.mark.thorough("trixie")]
 
 ASSERTED = "/run/systemd/system/kubepods-.slice.d/nri-cpuset.connected"
 # The kernel would put these on idle CPUs, if it were allowed to.
@@ -46,7 +46,6 @@ def arrives_during_an_upgrade(node, name):
 
 
 @pytest.mark.every_form
-@pytest.mark.every_suite
 def test_exclusive_cpus_stay_exclusive_through_a_stop_an_upgrade_and_a_kill(node, form):
     absent = [{"name": "absent", "configMap": {"name": "absent"}}]
     mounts = container("app", 1, volumeMounts=[{"name": "absent", "mountPath": "/absent"}])
@@ -85,7 +84,6 @@ def test_exclusive_cpus_stay_exclusive_through_a_stop_an_upgrade_and_a_kill(node
 
 
 @pytest.mark.every_form
-@pytest.mark.every_suite
 def test_with_wait_a_new_pod_waits_and_then_starts_pinned(node, form):
     if form == "chart-cgroupfs":
         pytest.skip("only systemd can make a pod wait")

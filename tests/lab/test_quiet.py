@@ -14,7 +14,7 @@ from tests.lab.pods import IDLE, container, manifest
 from tests.lab.processes import cpulist
 from tests.lab.product import README_COMMANDS
 
-pytestmark = [pytest.mark.lab, pytest.mark.every_suite]
+pytestmark = [pytest.mark.lab, pytest.mark.every_suite, pytest.mark.thorough("trixie")]
 
 WORKQUEUE = "/sys/devices/virtual/workqueue/cpumask"
 DEFAULT = "/proc/irq/default_smp_affinity"
