@@ -133,7 +133,7 @@ def _judge_size(books: Books, container: Container, claim: Claim, *, returning: 
         if doubted and pod_level.has_own_memory(container):
             claim.sizing, claim.millicpus = Sizing.OWN, 0
         unseen_limit = not container.successor and pod_level.inherits_unseen_limit(container)
-        if unseen_limit or spec.bare_sidecar:
+        if unseen_limit or spec.bare_sidecar or pod_level.shows_refused_total(books, container):
             claim.sizing = Sizing.INHERITED
         if pod.containers:
             # One that was taken for an init container has only crashed, and a debugger has come.

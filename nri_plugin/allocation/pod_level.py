@@ -211,6 +211,18 @@ def inherits_unseen_limit(container: Container) -> bool:
     return 0 < size.millicpus < pod.millicpus and not after_init
 
 
+def shows_refused_total(books: Books, container: Container) -> bool:
+    """Whether a new container shows the very size at which a neighbour was refused, and restarted.
+
+    That size is a total that the pod's cgroup does not have yet, and the newcomer is a debugger.
+    """
+    if container.successor or has_own_memory(container):
+        return False
+    size, neighbours = container.spec.size, container.pod.containers.values()
+    restarted = (each.spec.size for each in neighbours if each.successor and each in books.waiting)
+    return any((its.millicpus, its.memory) == (size.millicpus, size.memory) for its in restarted)
+
+
 def is_stuck_on_total(pod: Pod, spec: ContainerSpec) -> bool:
     """Whether a container that shows its pod's whole total is the only one to have been refused."""
     alone = pod.refused.keys() == {spec.name} and spec.name not in pod.claims

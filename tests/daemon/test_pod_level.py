@@ -109,6 +109,19 @@ def test_a_debug_container_that_comes_during_a_shrink_takes_nothing_from_the_app
     assert (exclusive(node), degraded(node)) == (before, [])
 
 
+def test_a_debug_container_takes_nothing_from_an_app_that_restarted_at_a_refused_size(make_node):
+    config = {"memoryManagerPolicy": "Static", "topologyManagerPolicy": "single-numa-node"}
+    node = make_node("small-2s-12", config)
+    too_much = node.machine.numa[0].memory_bytes * 5 // 4
+    pod = node.run(make_pod("p", None, pod_cpus=2))
+    assert not pod.resize_pod(cpus=1, memory=too_much)
+    pod.restart("app")
+    assert degraded(node) == ["app"]
+    pod.debug()
+    assert "debugger" not in pod.refusals
+    assert pod.cpus("debugger") == node.shared_cpus()
+
+
 def test_a_debugger_is_known_by_a_total_that_the_pods_weight_gives_only_roughly(node):
     pod = node.run(make_pod("p", {"app": 1, "side": 0.5}, pod_cpus=4))
     pod.resize_pod(cpus=2.5)
