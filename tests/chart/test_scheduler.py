@@ -6,6 +6,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from nri_plugin.cli import main
 from nri_plugin.cli.scheduler import scheduler
 from nri_plugin.simulation.pod import make_pod
 from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm, render
@@ -31,7 +32,7 @@ def test_one_value_brings_the_scheduler_and_has_every_node_publish():
     assert [each.publish_topology for each in configs(objects).values()] == [True, True]
     assert "CustomResourceDefinition" in {kind for kind, _ in objects}
     assert objects["ClusterRole", SCHEDULER]["rules"] == documented_rules()
-    printed = CliRunner().invoke(scheduler, ["--print-config"]).output
+    printed = CliRunner().invoke(main, ["scheduler", "--print-config"]).output
     assert objects["ConfigMap", SCHEDULER]["data"]["config.yaml"] == printed
     assert pod_of(objects)["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux"}
 
@@ -56,7 +57,9 @@ def test_the_pod_monitor_scrapes_the_extender_under_the_job_that_the_alerts_expe
     assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     (endpoint,), extender = monitor["podMetricsEndpoints"], pod["spec"]["containers"][0]
     ports = {each["name"]: each["containerPort"] for each in extender["ports"]}
-    options = scheduler.make_context("scheduler", extender["args"][1:]).params
+    # Without its parent's settings, click would remember for good that the command has no -h.
+    parent = main.make_context("nri-cpuset", ["scheduler"])
+    options = scheduler.make_context("scheduler", extender["args"][1:], parent).params
     assert options["metrics"] == ("::", ports[endpoint["port"]])
     assert options["listen"][0] == "127.0.0.1"
     job = endpoint["relabelings"][0]["replacement"]
