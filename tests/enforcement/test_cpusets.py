@@ -35,7 +35,7 @@ def running(host):
     return host
 
 
-def test_a_move_of_the_pool_is_one_call_for_each_slice_and_touches_no_scope(running):
+def test_a_move_of_the_pool_is_one_call_for_each_qos_slice_and_touches_no_scope(running):
     node, systemd = running
     for number in range(20):
         node.run(make_pod(f"b{number}", 1, Qos.BURSTABLE))
@@ -46,8 +46,11 @@ def test_a_move_of_the_pool_is_one_call_for_each_slice_and_touches_no_scope(runn
     pod.start()
     assert systemd.allowed[BURSTABLE] == fractional.cpus() == M16.online - pod.cpus()
     wait_until(lambda: systemd.allowed[fractional.cgroup.rpartition("/")[2]] == fractional.cpus())
-    assert sorted(name for _, name in systemd.calls) == ["AllowedCPUs"] * 4 + ["CPUQuotaPerSecUSec"]
-    assert all(unit.endswith(".slice") for unit, _ in systemd.calls)
+    # A pod's slice may still be due a call from its own start.
+    of_pods = {each.cgroup.rpartition("/")[2] for each in (fractional, pod)}
+    others = sorted(call for call in systemd.calls if call[0] not in of_pods)
+    assert others == [("kubepods-besteffort.slice", "AllowedCPUs"), (BURSTABLE, "AllowedCPUs")]
+    assert of_pods < {unit for unit, _ in systemd.calls}
 
 
 def test_while_systemd_hangs_files_are_written_and_properties_follow(running):
