@@ -12,12 +12,13 @@ from nri_plugin.allocation.offers import accept, offer
 from nri_plugin.allocation.state import Claim, Container, Pod
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import NOTHING, Booking, Resources
+from nri_plugin.topology.cpuset import NodeSet
 
 
 def book_running(books: Books, container: Container) -> None:
-    """Enter in the books the memory of a container that started without a booking.
+    """Make the books show the memory of a container that is running, whether or not it fits.
 
-    It is not bound to those nodes, since the kernel would move its pages under it.
+    It is not bound to the nodes that it is charged to, since the kernel would move its pages.
     """
     claim, spec = container.claim, container.spec
     assert claim
@@ -25,12 +26,26 @@ def book_running(books: Books, container: Container) -> None:
     in_plan = spec.name in container.pod.inits and any(
         c.planned for c in container.pod.claims.values()
     )
-    if counts and not (claim.grant.booking or claim.pending or in_plan):
-        with suppress(Refusal):  # It is running, whether or not it fits.
-            start = claim.grant._replace(mems=claim.grant.mems or spec.mems)
+    if not counts or claim.pending or in_plan:
+        return
+    start = claim.grant._replace(mems=claim.grant.mems or spec.mems)
+    # A booking may be that of an earlier container of its name, which had other nodes.
+    if not start.booking or _reachable(start.booking, start.mems) != start.booking:
+        start = start._replace(booking={})
+        books.assign(container.pod, claim, container, start)
+        with suppress(Refusal):
             made = offer(books, container, spec.size, len(start.cpus), start)
-            grant = made.grant._replace(mems=start.mems)
+            booking = _reachable(made.grant.booking, start.mems)
+            grant = made.grant._replace(mems=start.mems, booking=booking)
             accept(books, container, made._replace(grant=grant, why=claim.why))
+    if books.rules.policy.static_memory and spec.size.memory:
+        due = memory_to_book(books, container, spec.size)
+        if due or claim.grant.booking:
+            _rebook(books, container, due)
+
+
+def _reachable(booking: Booking, mems: NodeSet) -> Booking:
+    return {node: has for node, has in booking.items() if not mems or node in mems}
 
 
 def follow_limit(books: Books, container: Container) -> None:

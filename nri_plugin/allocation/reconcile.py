@@ -34,6 +34,10 @@ def reconcile_all(
     This is the last phase of both a recovery and a reload. Those that `can_wait` have lost
     nothing, and so do not take held CPUs.
     """
+    # Those that are bound to the fewest nodes have the least choice of where to be charged.
+    for container in sorted((c for c in causes if c.spec.mems), key=lambda c: len(c.spec.mems)):
+        with guarded(container):
+            book_running(books, container)
     # Shrinks go first, since they make room.
     for container in sorted(causes, key=lambda c: c.spec.size.whole_cpus > len(c.grant.cpus)):
         with guarded(container):
