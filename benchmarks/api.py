@@ -13,7 +13,8 @@ from benchmarks.rig import SANDBOX_S, Options, Rig, Timings, api_server, fill_ou
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.manifests.pod import PodManifest
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from tests.daemon.support import metric
 from tests.kube.cluster import Cluster
 

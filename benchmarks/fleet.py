@@ -18,7 +18,7 @@ from nri_plugin.errors import UserError
 from nri_plugin.kube.topology_object import TOPOLOGIES, topology_object
 from nri_plugin.scheduler.protocol import SCHEDULER_NAME
 from nri_plugin.simulation.machine_file import load_machine
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import World, rules
 from tests.kube.cluster import pod_object, running_cluster
 from tests.kube.scheduling import PODS, STOCK, StandInCluster, node_status, stand_in_cluster

@@ -14,8 +14,8 @@ from benchmarks.rig import Options, Rig, Timings, loaded_rig
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
 from nri_plugin.simulation.link import Exchange
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import COMMAND
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.topology.cpuset import CpuSet
 

@@ -9,7 +9,8 @@ from benchmarks.rig import REPLY_LIMIT_MS, Options, Rig, Timings, rig
 from nri_plugin.errors import UserError
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.simulation.irqbalance import StandInIrqbalance
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from nri_plugin.topology.cpuset import CpuSet
 
 NICS, QUEUES, MANAGED = 25, 64, 400

@@ -25,8 +25,9 @@ from nri_plugin.kube.grpc_socket import grpc_address
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.simulation.link import Exchange, Link
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.pod import Pod
 from nri_plugin.simulation.systemd import StandInSystemd
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.topology.machine import Machine

@@ -17,7 +17,7 @@ from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.placement.alignment import alignment
 from nri_plugin.scheduler.protocol import SCHEDULER_NAME
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.kube.cluster import running_cluster
 from tests.kube.scheduling import STOCK, StandInCluster, stand_in_cluster, until, why_unscheduled
 from tests.placement.support import grid

@@ -24,8 +24,9 @@ from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import nri_unread_pb2 as unread
 from nri_plugin.simulation.files import write_files
 from nri_plugin.simulation.link import Exchange, Link
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.plugin_port import Call
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.pod import Pod
 
 PODS = 250
 _IDLE_PERCENT = 5

@@ -10,8 +10,8 @@ from rich.console import Console
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.cli.drawing.status import overview
 from nri_plugin.control.client import ask
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import simulated_node
-from nri_plugin.simulation.pod import make_pod
 
 WIDTH = 80
 PODS = {

@@ -8,7 +8,7 @@ import yaml
 
 from nri_plugin.manifests.reader import read_pods
 from nri_plugin.simulation.kubelet import StandInKubelet
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.daemon.conftest import make_node
 from tests.daemon.support import wait_until
 from tests.examples import ROOT

@@ -5,7 +5,7 @@ import pytest
 from nri_plugin.allocation.choice import MAX_CHOICE_LENGTH, read_choice, write_choice
 from nri_plugin.manifests.shape import shape_of
 from nri_plugin.placement.resources import Resources
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import cpus
 from tests.placement.support import case
 

@@ -6,7 +6,7 @@ from nri_plugin.allocation.forecast import counting, forecast
 from nri_plugin.allocation.published import read_node, write_node
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Reason, Refusal
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.machine import Machine, NumaNode
 from tests.allocation.scheduled import Scheduled
 from tests.allocation.world import M32, MI, cpus, rules

@@ -6,7 +6,7 @@ from nri_plugin.allocation.whole_pod import plan_pod
 from nri_plugin.allocation.workload import DeviceHints
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Refusal
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.scheduled import Scheduled
 from tests.allocation.world import M32, MI, cpus, rules

@@ -9,7 +9,7 @@ from nri_plugin.allocation.published import NotOurs, Unreadable, read_node, writ
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.placement.request import Refusal
 from nri_plugin.placement.resources import Resources
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.machine import Machine, NumaNode
 from tests.allocation.scheduled import Scheduled
 from tests.allocation.world import M8, MI, cpus, rules

@@ -14,7 +14,7 @@ from nri_plugin.manifests.shape import shape_of
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Locality, Refusal
 from nri_plugin.placement.resources import Resources
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.machine import Machine
 from tests.allocation.world import M16, M32, MI, World, cpus, rules
 

@@ -1,7 +1,7 @@
 import subprocess
 from contextlib import contextmanager
 
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.daemon.support import wait_until
 
 

@@ -11,7 +11,8 @@ from nri_plugin.cli import main
 from nri_plugin.config.kubeconfig import read_login
 from nri_plugin.config.paths import HostPaths
 from nri_plugin.kube.topology_object import TOPOLOGIES
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm, render
 from tests.daemon.support import wait_until
 from tests.kube.cluster import pod_path

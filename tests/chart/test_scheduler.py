@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from nri_plugin.cli import main
 from nri_plugin.cli.scheduler import scheduler
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.chart.helm import CHART, NAME, NAMESPACE, helm, needs_helm, render
 from tests.chart.test_templates import configs
 from tests.examples import ROOT

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import COMMAND
-from nri_plugin.simulation.pod import make_pod
 from tests.daemon.support import metric, wait_until
 
 

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from nri_plugin.monitoring.history import MAX_EVENTS
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, failure, output, report, running

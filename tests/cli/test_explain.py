@@ -2,7 +2,7 @@ import pytest
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.control.client import ask
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.monitoring.support import failure, output
 
 

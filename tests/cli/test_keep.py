@@ -1,4 +1,4 @@
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from tests.monitoring.support import failure, output
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from nri_plugin.allocation.annotations import is_ours
 from nri_plugin.cli import main
 from nri_plugin.noise import reading
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.monitoring.support import HOSTILE, REPOSITORY, failure, report
 from tests.noise.support import table, thread_files

@@ -8,7 +8,7 @@ from nri_plugin.manifests import read_pods
 from nri_plugin.manifests.spec import MAX_AMOUNT, MAX_CONTAINERS, MAX_CPUS
 from nri_plugin.simulation.equipment import equip
 from nri_plugin.simulation.machine_file import load_machine
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from tests.devices.device_tree import DeviceTree
 from tests.monitoring.support import failure, history, output, report

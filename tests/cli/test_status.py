@@ -6,8 +6,8 @@ import subprocess
 from itertools import takewhile
 
 from nri_plugin.allocation.workload import Qos
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import COMMAND
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, output, report, running

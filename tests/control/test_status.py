@@ -1,7 +1,7 @@
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.control.client import ask
 from nri_plugin.monitoring.limits import MAX_TEXT, MAX_TROUBLED
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.monitoring.support import output, series
 
 MISTAKES = {f"nri-cpuset/{number:x>200}": "" for number in range(8)}

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import M16
 from tests.daemon.support import wait_until, with_prelude
 from tests.faults.run import KINDS, fault_run

@@ -3,7 +3,7 @@
 import pytest
 
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16, M32, cpus
 from tests.daemon.support import full_disk, metric, notice, status, wait_until, with_settable_clock

@@ -10,7 +10,7 @@ import pytest
 
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.machine import Machine
 from tests.allocation.world import M32, MI, cpus
 from tests.daemon.support import status, wait_until

@@ -1,7 +1,7 @@
 import pytest
 
 from nri_plugin.control.client import ask
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.cli.test_explain import explained
 from tests.placement.support import TWO_L3S, TWO_NODES

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16
 from tests.daemon.support import metric, wait_until

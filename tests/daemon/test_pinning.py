@@ -7,8 +7,8 @@ from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
 from nri_plugin.simulation.cgroups import Driver
 from nri_plugin.simulation.kubelet import StandInKubelet
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.plugin_port import NriEvent
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.machine import Machine
 from tests.allocation.world import M8, M16, M32, MI, cpus
 from tests.daemon.support import metric, notice, wait_until

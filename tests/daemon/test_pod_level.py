@@ -4,7 +4,7 @@ import pytest
 
 from nri_plugin.manifests.cri import Cfs
 from nri_plugin.simulation.kubelet import StandInKubelet
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import M16
 from tests.daemon.support import status, wait_until
 

@@ -7,8 +7,8 @@ import pytest
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.daemon.selfcheck import SelfCheck
 from nri_plugin.enforcement.enforcer import Findings
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.plugin_port import NriEvent
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.cpuset import EMPTY
 from tests.allocation.world import M16, World, cpus
 from tests.daemon.support import metric, wait_until, with_prelude

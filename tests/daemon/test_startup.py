@@ -10,7 +10,7 @@ from nri_plugin.config.schema import load_config
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.errors import UserError
 from nri_plugin.host.store import read_store
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16, cpus
 from tests.daemon.support import metric, wait_until

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import pytest
 
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.daemon.support import wait_until
 from tests.placement.support import vectors
 

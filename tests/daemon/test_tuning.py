@@ -14,8 +14,8 @@ from nri_plugin.enforcement.release import release_all
 from nri_plugin.host import irqbalance as host_irqbalance
 from nri_plugin.simulation.irqbalance import StandInIrqbalance
 from nri_plugin.simulation.kubelet import StandInKubelet
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.plugin_port import NriEvent
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from tests.allocation.world import M16
 from tests.daemon.support import metric, status, wait_until, with_prelude

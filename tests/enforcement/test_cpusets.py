@@ -9,8 +9,8 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.config.schema import load_config
 from nri_plugin.enforcement.release import exclusive_containers, release_all
 from nri_plugin.manifests.cri import Cfs
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import simulated_node
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.systemd import BUS, PRIVATE, StandInSystemd
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16

@@ -6,7 +6,7 @@ import pytest
 from nri_plugin.config.schema import load_config
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.simulation.files import write_files
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16
 from tests.daemon.support import metric, status, wait_until

@@ -8,7 +8,7 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.config.schema import load_config
 from nri_plugin.enforcement.release import release_all
 from nri_plugin.simulation.cgroups import Driver
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.systemd import AssertionFailed
 from tests.allocation.world import M16
 from tests.daemon.support import metric, status, wait_until

@@ -2,7 +2,8 @@ import pytest
 
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.simulation.cgroups import Driver
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from tests.allocation.world import M16
 from tests.daemon.support import wait_until
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from nri_plugin.allocation.workload import Device, Qos
 from nri_plugin.placement.policy import CpuOption, TopologyPolicy
 from nri_plugin.placement.request import Reason
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import simulated_node
 from nri_plugin.simulation.plugin_port import NriEvent
-from nri_plugin.simulation.pod import make_pod
 from tests.daemon.support import full_disk, wait_until, with_settable_clock
 from tests.devices.device_tree import DeviceTree
 from tests.faults.facts import (

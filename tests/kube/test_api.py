@@ -12,7 +12,7 @@ from lightkube.resources.core_v1 import Node
 
 from nri_plugin.config.schema import config_from
 from nri_plugin.kube.api import Api, ApiFailure, Resource, back_off, list_objects
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 
 NAMES = Resource("/api/v1/pods", lambda raw: msgspec.json.decode(raw)["metadata"]["name"])
 

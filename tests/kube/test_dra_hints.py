@@ -5,7 +5,8 @@ import uuid
 import pytest
 
 from nri_plugin.simulation.kubelet import StandInKubelet
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from tests.allocation.world import M32
 from tests.daemon.support import wait_until
 from tests.devices.device_tree import DeviceTree

@@ -5,7 +5,8 @@ from datetime import datetime
 import pytest
 
 from nri_plugin.kube.evictor import LONGEST_GAP_S, SHORTEST_GAP_S, BackOff
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from tests.daemon.support import metric, wait_until
 from tests.kube.cluster import pod_path
 

@@ -8,7 +8,7 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.kube.known_pod import CONDITION, CPUS_ANNOTATION
 from nri_plugin.kube.pods import Pods
 from nri_plugin.manifests.shape import shape_of
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.kube.cluster import pod_path
 from tests.kube.test_api import api_for, until
 

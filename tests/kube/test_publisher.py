@@ -7,7 +7,8 @@ from itertools import count
 import pytest
 
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.simulation.pod import Pod, make_pod
+from nri_plugin.simulation.manifest import make_pod
+from nri_plugin.simulation.pod import Pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.daemon.support import wait_until
 from tests.kube.cluster import pod_path

@@ -16,7 +16,7 @@ from nri_plugin.daemon.topology_switch import MARK
 from nri_plugin.kube.fingerprint import pods_fingerprint
 from nri_plugin.kube.topology_object import TOPOLOGIES
 from nri_plugin.manifests.shape import shape_of
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import M32
 from tests.daemon.support import metric, status, wait_until, with_prelude
 from tests.kube.cluster import pod_path

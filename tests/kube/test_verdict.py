@@ -8,7 +8,7 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.kube.verdict import MAX_MESSAGE, Verdict, judge, patience, standing_by
 from nri_plugin.manifests.shape import shape_of
 from nri_plugin.placement.request import Refusal
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import M16, M32, World, rules
 
 

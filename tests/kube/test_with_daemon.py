@@ -3,7 +3,7 @@
 import json
 import signal
 
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.daemon.support import copy_credentials, metric, status, wait_until, with_prelude
 
 _TELL_OF_IMPORT = """

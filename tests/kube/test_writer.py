@@ -9,7 +9,7 @@ from nri_plugin.kube.known_pod import read_sighting
 from nri_plugin.kube.notes import Note, Series
 from nri_plugin.kube.verdict import Verdict
 from nri_plugin.kube.writer import Writer, shown_on
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 
 DB = make_pod("db", 2)
 PINNED = Verdict(True, "Pinned", 'app: "{{x}}" é', '{"app":"2-3"}')

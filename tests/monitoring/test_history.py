@@ -11,7 +11,7 @@ from nri_plugin.allocation.events import Event, Kind
 from nri_plugin.monitoring import archive, clock, limits
 from nri_plugin.monitoring import history as module
 from nri_plugin.monitoring.history import History, Query
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from tests.devices.device_tree import until
 from tests.monitoring.support import history, series

@@ -7,7 +7,7 @@ import pytest
 
 from nri_plugin.monitoring import journal
 from nri_plugin.monitoring.journal import log_to_journal
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.waiting import wait_until
 
 log = logging.getLogger("nri_plugin.example")

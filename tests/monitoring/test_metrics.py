@@ -5,7 +5,7 @@ import pytest
 from nri_plugin.allocation.events import Kind
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.monitoring.counters import NAMESPACE, REASONS
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.wording import printable
 from tests.monitoring.support import HOSTILE, REPOSITORY, samples, series
 

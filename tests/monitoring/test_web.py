@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from nri_plugin.monitoring.listener import MAX_CONNECTIONS
 from nri_plugin.monitoring.web import MAX_REQUEST_BYTES
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from tests.monitoring.support import series
 

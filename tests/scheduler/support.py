@@ -7,7 +7,7 @@ from nri_plugin.allocation.forecast import empty_node
 from nri_plugin.placement.policy import TopologyPolicy
 from nri_plugin.scheduler.fleet import Fleet
 from nri_plugin.scheduler.objects import Topology, read_cluster_pod
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.allocation.world import rules
 from tests.kube.cluster import pod_object
 from tests.placement.support import grid

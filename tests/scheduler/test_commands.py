@@ -15,7 +15,7 @@ from nri_plugin.cli import main
 from nri_plugin.kube.topology_object import API_VERSION, TOPOLOGIES
 from nri_plugin.scheduler.fleet import Fleet
 from nri_plugin.scheduler.metrics import PREFIX, Metrics
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.examples import ROOT
 from tests.kube.cluster import free_ports
 from tests.kube.scheduling import until

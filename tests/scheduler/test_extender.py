@@ -13,7 +13,7 @@ from benchmarks.scheduling import EVERYTHING, FOUR_BY_TWENTY, STRICT, Churn
 from nri_plugin.allocation.choice import CHOICE_ANNOTATION
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.scheduler.protocol import SCHEDULER_NAME
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from tests.kube.cluster import pod_object
 from tests.kube.scheduling import STOCK, until, why_unscheduled
 from tests.placement.support import grid

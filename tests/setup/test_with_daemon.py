@@ -2,8 +2,8 @@
 
 import json
 
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import simulated_node
-from nri_plugin.simulation.pod import make_pod
 
 
 def test_doctor_sees_the_daemon_and_uninstall_gives_the_cpus_back():

@@ -12,7 +12,7 @@ from nri_plugin.manifests import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import ttrpc_pb2 as ttrpc
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 
 CAPTURES = Path(__file__).parent.parent / "data" / "captures"
 VERSIONS = {"containerd-2.1": "2.1.9+unknown", "containerd-1.7": "1.7.24~ds1"}

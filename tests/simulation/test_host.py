@@ -8,7 +8,7 @@ from nri_plugin.host.sysfs import read_machine
 from nri_plugin.simulation.cgroups import Driver
 from nri_plugin.simulation.equipment import equip
 from nri_plugin.simulation.machine_file import load_machine
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 

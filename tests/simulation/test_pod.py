@@ -6,7 +6,7 @@ from nri_plugin.allocation.workload import Qos
 from nri_plugin.manifests.cri import Cfs
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import ttrpc_pb2 as ttrpc
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 
 MIB = 1 << 20
 

@@ -10,8 +10,8 @@ from nri_plugin.manifests import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import ttrpc_pb2 as ttrpc
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.plugin_port import NriEvent
-from nri_plugin.simulation.pod import make_pod
 from nri_plugin.simulation.waiting import wait_until
 from nri_plugin.topology.cpuset import CpuSet
 

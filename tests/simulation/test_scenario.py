@@ -5,7 +5,7 @@ import pytest
 from nri_plugin.errors import UserError
 from nri_plugin.simulation import scenario
 from nri_plugin.simulation.machine_file import load_machine
-from nri_plugin.simulation.pod import make_pod
+from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.results import Action, Standing
 
 
