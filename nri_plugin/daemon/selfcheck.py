@@ -26,6 +26,8 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 INTERVAL_S = 3.0
 
+_OTHERS_IN_A_ROUND = 50
+"""Of the pods that are not Guaranteed. Their parent keeps them off exclusive CPUs."""
 _PERSISTENT = 3
 """Repairs of one setting after which something must be undoing it."""
 _FORGIVEN_AFTER = 100
@@ -41,6 +43,7 @@ class SelfCheck:
         self._engine = engine
         self._unknown = UnknownCgroups(engine, resynchronize)
         self._round = 0
+        self._turns: list[str] = []
         self._repairs: dict[tuple[str, Cause], tuple[int, int]] = {}
         """How often each setting has been repaired, and in which round last."""
         self._overlap, self._overlapping = EMPTY, Trouble()
@@ -55,7 +58,7 @@ class SelfCheck:
         self._repairs = {key: each for key, each in self._repairs.items() if each[1] > oldest}
         engine.step(catch_node_changes)
         overlap, unknown = self._audit(None), await self._unknown.in_unknown_pods(rest)
-        async for pod in paced(list(books.pods.values()), rest):
+        async for pod in paced(self._due(books), rest):
             if self._has(books, pod) and may_have_missed_events(books, pod):
                 engine.step(partial(catch_missed_events, pod=pod))
             async for container in paced(list(pod.containers.values()), rest):
@@ -70,6 +73,15 @@ class SelfCheck:
             self._unknown.ask_about(unknown)
             self._report_overlap(overlap)
             engine.health.last_check = books.probe.wall_time()
+
+    def _due(self, books: Books) -> list[Pod]:
+        """List every Guaranteed pod, and those of the others whose turn it is."""
+        due = [pod for pod in books.pods.values() if pod.spec.qos is Qos.GUARANTEED]
+        self._turns = self._turns or [
+            uid for uid, pod in books.pods.items() if pod.spec.qos is not Qos.GUARANTEED
+        ]
+        now, self._turns = self._turns[:_OTHERS_IN_A_ROUND], self._turns[_OTHERS_IN_A_ROUND:]
+        return due + [books.pods[uid] for uid in now if uid in books.pods]
 
     def _has(self, books: Books, pod: Pod) -> bool:
         return self._is_current(books) and books.pods.get(pod.spec.uid) is pod

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.cgroup_paths import qos_cgroups
 from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.settings import UNLIMITED, Setting, container_setting
-from nri_plugin.allocation.state import Container
+from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
 from nri_plugin.allocation.workload import Phase
 from nri_plugin.enforcement.actuator import Drift
@@ -102,3 +102,26 @@ class Audit(NamedTuple):
             self.repair(path, setting._replace(cpus=EMPTY, mems=EMPTY))
             wrong = f"cpu.max had {'no quota' if quota[0] == UNLIMITED else quota[0]}"
             yield Drift(path, Cause.QUOTA, wrong)
+
+
+class ReturnedQuotas:
+    """Tells a pod's quota that has drifted from one that kubelet has put back for a resize.
+
+    The runtime tells us of the resize only afterwards, so the verdict waits for the next audit.
+    """
+
+    def __init__(self) -> None:
+        self._suspects: dict[str, Drift] = {}
+
+    def excuse(self, path: str) -> None:
+        self._suspects.pop(path, None)
+
+    def without_resizes(self, pod: Pod, found: Iterable[Drift]) -> Iterator[Drift]:
+        """Yield what was found, but a quota only if no resize has excused it by the next audit."""
+        if unexplained := self._suspects.pop(pod.spec.cgroup, None):
+            yield unexplained
+        for drift in found:
+            if drift.cause is not Cause.QUOTA:
+                yield drift
+            elif not any(refusal.resize for refusal in pod.refused.values()):
+                self._suspects[drift.where] = drift

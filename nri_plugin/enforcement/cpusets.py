@@ -14,11 +14,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from nri_plugin.allocation.books import Books
-from nri_plugin.allocation.events import Cause
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.settings import Setting, pool_settings
@@ -26,7 +25,7 @@ from nri_plugin.allocation.state import Container, Pod
 from nri_plugin.allocation.targets import Targets
 from nri_plugin.config.schema import Config
 from nri_plugin.enforcement.actuator import Actuator, Drift
-from nri_plugin.enforcement.audit import Audit
+from nri_plugin.enforcement.audit import Audit, ReturnedQuotas
 from nri_plugin.enforcement.followers import Followers
 from nri_plugin.enforcement.overlap import Overlap
 from nri_plugin.enforcement.undo import clear_cpusets
@@ -69,8 +68,7 @@ class Cpusets(Actuator):
         self._watch: WriteWatch | None = None
         self._watched_for_now: set[str] = set()
         """The bypassed slices, over which a reload writes the properties that systemd still has."""
-        self._suspects: dict[str, Drift] = {}
-        """Pods' quotas that had come back at the last audit, unless a resize has explained it."""
+        self._quotas = ReturnedQuotas()
         self._way_logged = False
 
     def watch_files(self) -> None:
@@ -95,7 +93,7 @@ class Cpusets(Actuator):
         self._books, self._targets, self._changed = None, Targets(), {}
         self._pushed_for = None
         self._writes.invalidate_all()
-        self._suspects.clear()
+        self._quotas = ReturnedQuotas()
         self._followers.forget_all()
         if self._watch:
             self._watch.clear()
@@ -105,7 +103,7 @@ class Cpusets(Actuator):
         for path, only_quota in outcome.overwrites:
             if only_quota:
                 self._writes.invalidate_quota(path)
-                self._suspects.pop(path, None)
+                self._quotas.excuse(path)
             else:
                 self._writes.invalidate(path)
 
@@ -113,7 +111,7 @@ class Cpusets(Actuator):
         audit = self._look(books)
         if pod is None:
             return audit.of_roots()
-        return self._without_resizes(pod, audit.of_maintained(pod.spec.cgroup))
+        return self._quotas.without_resizes(pod, audit.of_maintained(pod.spec.cgroup))
 
     def audit_container(self, books: Books, container: Container) -> Iterable[Drift]:
         return self._look(books).of_container(container)
@@ -194,19 +192,6 @@ class Cpusets(Actuator):
             self.push()
         return Audit(books, self._cgroups, self._targets, self._writes, self._repair)
 
-    def _without_resizes(self, pod: Pod, found: Iterable[Drift]) -> Iterator[Drift]:
-        """Leave out the pod's quota where kubelet has put it back, as it does before a resize.
-
-        The runtime tells us of the resize only afterwards, so the verdict waits for the next audit.
-        """
-        if unexplained := self._suspects.pop(pod.spec.cgroup, None):
-            yield unexplained
-        for drift in found:
-            if drift.cause is not Cause.QUOTA:
-                yield drift
-            elif not any(refusal.resize for refusal in pod.refused.values()):
-                self._suspects[drift.where] = drift
-
     def _put_back(self, path: str) -> None:
         for drift in self._look(self._books).of_maintained(path) if self._books else ():
             log.debug("wrote %s again: %s", path, drift.wrong)
@@ -229,7 +214,7 @@ class Cpusets(Actuator):
             self._targets.accept(revision)
             for path in revision.dropped:
                 self._writes.invalidate(path)
-                self._suspects.pop(path, None)
+                self._quotas.excuse(path)
                 self._followers.forget(path)
                 if self._watch:
                     self._watch.remove(path)

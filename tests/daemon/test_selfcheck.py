@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from nri_plugin.allocation.state import Pod
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.daemon.selfcheck import SelfCheck
 from nri_plugin.enforcement.enforcer import Findings
@@ -195,3 +196,19 @@ def test_a_round_gives_way_between_the_containers_of_one_pod(monkeypatch, tmp_pa
 
     asyncio.run(reply_meanwhile())
     assert len(set(audited_in)) > 50
+
+
+def test_pods_that_cannot_be_exclusive_take_turns_and_all_others_are_in_every_round(tmp_path):
+    world, audited = World(), []
+    world.run("db", 2)
+    others = [world.pod(f"web-{number}", 1, Qos.BURSTABLE).uid for number in range(120)]
+    world.engine.config = replace(world.config, host_root=tmp_path)
+    world.engine.audit = lambda subject: audited.append(subject) or Findings([], EMPTY)
+    check, rounds = SelfCheck(world.engine, bool), []
+    for _ in range(6):
+        asyncio.run(check.run_round(rest=0))
+        rounds.append([pod.spec.uid for pod in audited if isinstance(pod, Pod)])
+        audited.clear()
+    assert all("db" in each and len(each) <= 51 for each in rounds)
+    for first in range(4):
+        assert {uid for each in rounds[first : first + 3] for uid in each} == {"db", *others}
