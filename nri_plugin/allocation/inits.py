@@ -22,6 +22,16 @@ def is_first_run(pod: Pod, spec: ContainerSpec) -> bool:
     )
 
 
+def note_unseen_init(pod: Pod, spec: ContainerSpec) -> None:
+    """Take for an init container one that is new, yet precedes those that ran before a reboot.
+
+    It had finished by the time that we first saw its pod.
+    """
+    awaited = next((claim.name for claim in pod.claims.values() if claim.from_last_boot), None)
+    if awaited and is_first_run(pod, spec):
+        pod.inits[spec.name] = awaited
+
+
 def proves_end(pod: Pod, newcomer: str, other: str) -> bool:
     """Whether a shape has named `other` an init container, and `newcomer` cannot run beside it.
 

@@ -54,6 +54,8 @@ def create(
         inits.end_known_inits(books, pod)  # They may have stopped before the shape came.
     returning = spec.name in pod.inits
     make_way(books, pod, spec)
+    if pod.claims:
+        inits.note_unseen_init(pod, spec)
     try:
         annotations, namespace = pod_spec.annotations, pod_spec.namespace
         options = read_pod_options(annotations, spec.name, books.rules, namespace=namespace)
