@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nri_plugin.allocation.annotations import Exclusive, near_names
+from nri_plugin.allocation.annotation_index import near_names
+from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.state import Container, Grant, Sizing
 from nri_plugin.allocation.workload import PodSpec, Qos, Size
 from nri_plugin.placement.policy import Policy, Scope

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nri_plugin.allocation import inits, pod_level, shaping
-from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.bookings import follow_limit, neighbours_giving_way
 from nri_plugin.allocation.books import Books, Overwrite
+from nri_plugin.allocation.container_options import read_pod_options
 from nri_plugin.allocation.eligibility import wanted_cpus
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.last_boot import stop_expecting, welcome_back

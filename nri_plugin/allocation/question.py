@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nri_plugin.allocation.annotations import opts_any_out
+from nri_plugin.allocation.annotation_index import opts_any_out
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.memory_share import memory_to_book
 from nri_plugin.allocation.room import count_unbooked_pages, held_for_others, room_for

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from traceback import walk_tb
 
-from nri_plugin.allocation.annotations import read_running_options
 from nri_plugin.allocation.bookings import book_running
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.container_options import read_running_options
 from nri_plugin.allocation.eligibility import most_cpus, wanted_cpus, why_shared
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.notice import keep_after_notice

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nri_plugin.allocation.annotations import Exclusive, read_running_options
+from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.container_options import read_running_options
 from nri_plugin.allocation.pod_level import measure_total
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role, peak_need
 from nri_plugin.allocation.state import Claim, Pod, Sizing

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from nri_plugin.allocation.annotations import is_ours
+from nri_plugin.allocation.annotation_index import is_ours
 from nri_plugin.cli.asking import Answer, find_run_dir
 from nri_plugin.cli.options import (
     config_option,

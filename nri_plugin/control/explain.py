@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 
 from nri_plugin.allocation.admission import needs_plan
-from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import Books
+from nri_plugin.allocation.container_options import read_pod_options
 from nri_plugin.allocation.events import Cause, Kind
 from nri_plugin.allocation.offers import offer
 from nri_plugin.allocation.state import NO_GRANT, Container, StandingRefusal

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nri_plugin.allocation.annotations import OF_HOST, is_allowed
+from nri_plugin.allocation.annotations import OF_HOST
+from nri_plugin.allocation.container_options import is_allowed
 from nri_plugin.control.lookup import look_up, require_active
 from nri_plugin.control.rows import Report, container_row
 from nri_plugin.enforcement.partitions import partitions_supported

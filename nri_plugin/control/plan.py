@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import msgspec
 
-from nri_plugin.allocation.annotations import ours
+from nri_plugin.allocation.annotation_index import ours
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.shape import PodShape

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from nri_plugin.allocation import lifecycle, pod_level, recovery, resize
 from nri_plugin.allocation.admission import needs_plan
-from nri_plugin.allocation.annotations import near_names
+from nri_plugin.allocation.annotation_index import near_names
 from nri_plugin.allocation.eligibility import near_for, needs_hints
 from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.settings import Update

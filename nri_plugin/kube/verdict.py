@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from nri_plugin.allocation.annotations import Exclusive, read_running_options
+from nri_plugin.allocation.annotations import Exclusive
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.conditions import ConditionType
+from nri_plugin.allocation.container_options import read_running_options
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
 from nri_plugin.allocation.state import Container, Pod, StandingRefusal
 from nri_plugin.allocation.workload import Qos

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nri_plugin.allocation.annotations import is_ours, split_key
+from nri_plugin.allocation.annotation_index import is_ours
+from nri_plugin.allocation.annotations import split_key
 from nri_plugin.errors import suggest
 from nri_plugin.manifests.field import Field
 from nri_plugin.manifests.pod import PodManifest

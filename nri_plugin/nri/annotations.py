@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from nri_plugin.allocation.annotations import PREFIX, ours_among
+from nri_plugin.allocation.annotation_index import ours_among
+from nri_plugin.allocation.annotations import PREFIX
 from nri_plugin.protos import nri_pb2
 
 _BEFORE_KEY = rb"\x0a[\x80-\xff]?[\x00-\x7f]"

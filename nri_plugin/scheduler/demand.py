@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from nri_plugin.allocation.annotations import OF_HOST, is_ours, ours
+from nri_plugin.allocation.annotation_index import is_ours, ours
+from nri_plugin.allocation.annotations import OF_HOST
 from nri_plugin.allocation.choice import Choice
 from nri_plugin.allocation.forecast import counting, empty_node, forecast
 from nri_plugin.allocation.published import PublishedNode

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from nri_plugin.allocation.annotations import MAX_KEYS, MAX_TOTAL, is_ours
+from nri_plugin.allocation.annotation_index import MAX_KEYS, MAX_TOTAL, is_ours
 from nri_plugin.allocation.choice import CHOICE_ANNOTATION, MAX_CHOICE_LENGTH
 from nri_plugin.allocation.published import PublishedNode, Unreadable, read_node
 from nri_plugin.allocation.workload import Qos

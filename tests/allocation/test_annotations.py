@@ -3,17 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.allocation.annotations import (
+from nri_plugin.allocation.annotation_index import (
     MAX_KEYS,
     MAX_MISSPELT,
     MAX_TOTAL,
-    NAMES,
-    OF_HOST,
     near_names,
     ours,
-    read_pod_options,
-    read_running_options,
 )
+from nri_plugin.allocation.annotations import NAMES, OF_HOST
+from nri_plugin.allocation.container_options import read_pod_options, read_running_options
 from nri_plugin.nri.annotations import decode_ours, encode_all
 from nri_plugin.placement.policy import Scope
 from nri_plugin.placement.request import Refusal

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import yaml
 from click.testing import CliRunner
 
-from nri_plugin.allocation.annotations import is_ours
+from nri_plugin.allocation.annotation_index import is_ours
 from nri_plugin.cli import main
 from nri_plugin.noise import reading
 from nri_plugin.simulation.manifest import make_pod

@@ -10,9 +10,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from nri_plugin.allocation.annotations import read_pod_options
 from nri_plugin.allocation.books import adjusted, booked
 from nri_plugin.allocation.conditions import ConditionType
+from nri_plugin.allocation.container_options import read_pod_options
 from nri_plugin.allocation.records import PodRecord
 from nri_plugin.allocation.workload import NO_HINTS, DeviceHints, Qos
 from nri_plugin.errors import UserError

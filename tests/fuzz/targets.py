@@ -7,8 +7,9 @@ from unittest.mock import patch
 
 from google.protobuf.message import DecodeError
 
-from nri_plugin.allocation.annotations import MAX_DELAY_S, read_pod_options
+from nri_plugin.allocation.annotations import MAX_DELAY_S
 from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup, qos_cgroups, root_of
+from nri_plugin.allocation.container_options import read_pod_options
 from nri_plugin.allocation.workload import Phase
 from nri_plugin.errors import UserError
 from nri_plugin.manifests import read_pods

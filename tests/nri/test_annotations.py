@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nri_plugin.allocation.annotations import ours
+from nri_plugin.allocation.annotation_index import ours
 from nri_plugin.nri.annotations import decode_ours, encode_all
 
 KEYS = st.tuples(
