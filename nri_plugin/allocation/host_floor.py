@@ -23,14 +23,12 @@ def fewest_cpus(rules: Rules) -> int:
 def host_cpus(books: Books, own: CpuSet = EMPTY) -> CpuSet:
     """Return the CPUs for host daemons that the operator has confined to `own`, if to any.
 
-    These are the ones that are not granted, and as many granted ones as the floor needs.
+    These are the ones that are not granted, and as many granted ones as the floor needs. A
+    partition has to be dissolved to lend a CPU, which is done only for the whole node's floor.
     """
     online = books.rules.machine.online
-    allowed = own & online or online
-    balanced = _balanced(books.rules, allowed)
-    short = fewest_cpus(books.rules) - len(balanced - books.taken)
-    lent = _lendable(books, balanced & books.taken, own)[:short] if short > 0 else []
-    return (allowed - books.taken) | CpuSet.of(lent) or online - books.taken or online
+    of_node = _with_floor(books, online, from_partitions=online)
+    return _with_floor(books, own & online or online, from_partitions=of_node) if own else of_node
 
 
 def host_weight(rules: Rules, cpus: CpuSet, pods_weight: int) -> int:
@@ -44,16 +42,22 @@ def host_weight(rules: Rules, cpus: CpuSet, pods_weight: int) -> int:
     return math.ceil(pods_weight * time / (count - time))
 
 
+def _with_floor(books: Books, allowed: CpuSet, from_partitions: CpuSet) -> CpuSet:
+    online, balanced = books.rules.machine.online, _balanced(books.rules, allowed)
+    short = fewest_cpus(books.rules) - len(balanced - books.taken)
+    lent = _lendable(books, balanced & books.taken, from_partitions)[:short] if short > 0 else []
+    return (allowed - books.taken) | CpuSet.of(lent) or online - books.taken or online
+
+
 def _balanced(rules: Rules, cpus: CpuSet) -> CpuSet:
     """Leave out isolated CPUs, to which the kernel moves nothing by itself."""
     return cpus - rules.isolated or cpus
 
 
-def _lendable(books: Books, granted: CpuSet, own: CpuSet) -> list[int]:
+def _lendable(books: Books, granted: CpuSet, from_partitions: CpuSet) -> list[int]:
     """List the highest CPUs first, but last those of containers that have asked for quiet.
 
-    After even those come the CPUs of a partition. It has to be dissolved to lend one, which is done
-    for the whole node's floor, but not for daemons that the operator has confined to `own`.
+    After even those come the CPUs of a partition, if they are in `from_partitions`.
     """
     quiet, partitioned = EMPTY, EMPTY
     for container in books.containers.values():
@@ -61,6 +65,5 @@ def _lendable(books: Books, granted: CpuSet, own: CpuSet) -> list[int]:
             quiet |= container.claim.cpus
         if container.claim and not container.pod_options.load_balancing:
             partitioned |= container.claim.cpus
-    if own:
-        granted -= partitioned - host_cpus(books)
+    granted -= partitioned - from_partitions
     return sorted(granted, key=lambda cpu: (cpu in partitioned, cpu in quiet, -cpu))
