@@ -27,6 +27,7 @@ from nri_plugin.simulation.kubelet import StandInKubelet
 from nri_plugin.simulation.link import Exchange, Link
 from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
+from nri_plugin.simulation.plugin_port import Refused
 from nri_plugin.simulation.pod import Pod
 from nri_plugin.simulation.systemd import StandInSystemd
 from nri_plugin.simulation.waiting import wait_until
@@ -69,6 +70,17 @@ class Timings:
     floor: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
+@dataclass(frozen=True)
+class NoSandbox:
+    """A pod whose sandbox was refused."""
+
+    manifest: PodManifest
+    refusals: dict[str, str]
+
+    def delete(self) -> None:
+        """Nothing of it is left on the node."""
+
+
 def _pause() -> None:
     time.sleep(0.01)
 
@@ -79,7 +91,7 @@ class Rig:
     def __init__(self, node: SimulatedNode, floor: Link, options: Options) -> None:
         self.node = node
         self.exclusive: list[Pod] = []
-        self.shared: list[Pod] = []
+        self.shared: list[Pod | NoSandbox] = []
         self.kubelet: StandInKubelet | None = None
         self.cluster: Cluster | None = None
         """If there is one, each pod is also made and deleted there."""
@@ -88,13 +100,17 @@ class Rig:
         self._floor, self._options = floor, options
         self._names = (f"pod-{number}" for number in itertools.count())
 
-    def run(self, cpus: float | dict[str, float], qos: Qos = Qos.GUARANTEED) -> Pod:
+    def run(self, cpus: float | dict[str, float], qos: Qos = Qos.GUARANTEED) -> Pod | NoSandbox:
         name = next(self._names) + (f"-on-{self.cluster.node_name}" if self.cluster else "")
-        pod = self.start(make_pod(name, cpus, qos))
+        manifest = make_pod(name, cpus, qos)
+        try:
+            pod = self.start(manifest)
+        except Refused as refusal:
+            pod = NoSandbox(manifest, {"sandbox": str(refusal)})
         self.count_refusals(pod)
         return pod
 
-    def count_refusals(self, pod: Pod) -> None:
+    def count_refusals(self, pod: Pod | NoSandbox) -> None:
         """Note what another plugin has refused. Ours has room for it all, and so fails the run."""
         if pod.refusals and not self._options.plugin:
             raise UserError(f"the plugin refused a pod: {pod.refusals}")

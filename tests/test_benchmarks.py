@@ -10,7 +10,9 @@ from click.testing import CliRunner
 
 from benchmarks import __main__ as command
 from benchmarks.results import Row
+from benchmarks.rig import Options, rig
 from nri_plugin.simulation.node import COMMAND
+from nri_plugin.simulation.plugin_port import NriEvent, Refused
 from tests.lab import bench as lab
 
 
@@ -39,6 +41,23 @@ def test_another_plugins_refusals_are_counted_and_the_run_goes_on():
     *figures, refused = done.output.strip().splitlines()
     assert "Shared creation / floor" in figures[-1]
     assert int(re.search(r"refused +(\d+) .*not enough cpus", refused)[1]) >= 40
+
+
+def test_a_sandbox_that_another_plugin_refuses_is_counted_too(monkeypatch):
+    options = Options(shlex.join([*COMMAND, "run", "--config", "{config}"]))
+    with rig(options, "small-2s-12") as bench:
+        send = bench.node.port.send
+
+        def refuse_two(call):
+            if call.event is NriEvent.RunPodSandbox and len(options.refusals) < 2:
+                raise Refused("no room")
+            return send(call)
+
+        monkeypatch.setattr(bench.node.port, "send", refuse_two)
+        bench.run(1).delete()
+        bench.fill_half()
+        assert options.refusals[:2] == ["no room"] * 2
+        assert all(pod.is_running() for pod in bench.exclusive)
 
 
 @pytest.mark.parametrize(("value", "status"), [(1, 0), (3, 1), (float("nan"), 1)])
