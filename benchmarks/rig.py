@@ -12,7 +12,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -168,11 +168,8 @@ class Rig:
         node.daemon.kill()
         for path in node.run_dir.glob("state.db*") if lose_store else ():
             path.unlink()
-        node.port.observers.append(note)
-        try:
+        with self.observing(note):
             node.daemon.start()
-        finally:
-            node.port.observers.remove(note)
         return parts
 
     def ask_pod_resources(self, method: str = "List", request: bytes = b"") -> None:
@@ -219,18 +216,22 @@ class Rig:
             self._remove_exclusive()
 
     @contextmanager
-    def timing(self, timings: Timings) -> Iterator[None]:
+    def observing(self, observer: Callable[[str, Exchange], None]) -> Iterator[None]:
+        """Call `observer` after each of the plugin's replies."""
+        self.node.port.observers.append(observer)
+        try:
+            yield
+        finally:
+            self.node.port.observers.remove(observer)
+
+    def timing(self, timings: Timings) -> AbstractContextManager[None]:
         """Note each reply's time, and at once send the floor the same request."""
 
         def note(event: str, exchange: Exchange) -> None:
             timings.plugin[event].append(exchange.seconds)
             timings.floor[event].append(self._floor.call(exchange.method, exchange.request).seconds)
 
-        self.node.port.observers.append(note)
-        try:
-            yield
-        finally:
-            self.node.port.observers.remove(note)
+        return self.observing(note)
 
     def churn_for(self, events: int) -> None:
         """Churn until the plugin has had this many events."""
@@ -240,10 +241,9 @@ class Rig:
             nonlocal sent
             sent += 1
 
-        self.node.port.observers.append(note)
-        while sent < events and self.node.port.connected:
-            self.churn()
-        self.node.port.observers.remove(note)
+        with self.observing(note):
+            while sent < events and self.node.port.connected:
+                self.churn()
 
     def memory_mib(self, kind: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.node.daemon.pid}/status").read_text()
