@@ -19,9 +19,9 @@ from nri_plugin.cli.options import (
 )
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
-from nri_plugin.manifests import read_pods
 from nri_plugin.manifests.cri import pod_sandbox
 from nri_plugin.manifests.pod import PodManifest
+from nri_plugin.manifests.reader import read_pods
 from nri_plugin.manifests.shape import shape_of
 from nri_plugin.nri.messages import size_of
 from nri_plugin.placement.resources import HUGEPAGES

@@ -72,7 +72,7 @@ def simulate(
     Example:
       nri-cpuset simulate pods.yaml --machine epyc-genoa-nps1-384 --compare
     """
-    from nri_plugin.manifests import read_pods
+    from nri_plugin.manifests.reader import read_pods
     from nri_plugin.placement.policy import Strategy
     from nri_plugin.simulation.equipment import equip, read_policy
     from nri_plugin.simulation.machine_file import load_machine

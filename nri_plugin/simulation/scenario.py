@@ -13,7 +13,7 @@ from nri_plugin.allocation.shape import Role
 from nri_plugin.config.schema import load_config
 from nri_plugin.errors import UserError
 from nri_plugin.host.node_rules import read_rules
-from nri_plugin.manifests import ContainerManifest, PodManifest
+from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import NOTHING, Resources, shortfalls
 from nri_plugin.simulation.node import SimulatedNode, simulated_node
 from nri_plugin.simulation.pod import Pod

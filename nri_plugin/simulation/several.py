@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nri_plugin.allocation.published import read_node
 from nri_plugin.control.client import ask
-from nri_plugin.manifests import PodManifest
+from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.placement.resources import NOTHING, Resources
 from nri_plugin.scheduler.node import Node
 from nri_plugin.scheduler.rehearsal import Applicant, Seat, Site

@@ -4,7 +4,7 @@ import pytest
 
 from nri_plugin.allocation.shape import Role
 from nri_plugin.control.client import ask
-from nri_plugin.manifests import read_pods
+from nri_plugin.manifests.reader import read_pods
 from nri_plugin.manifests.spec import MAX_AMOUNT, MAX_CONTAINERS, MAX_CPUS
 from nri_plugin.simulation.equipment import equip
 from nri_plugin.simulation.machine_file import load_machine

@@ -12,7 +12,7 @@ from nri_plugin.allocation.cgroup_paths import container_cgroup, pod_cgroup, qos
 from nri_plugin.allocation.container_options import read_pod_options
 from nri_plugin.allocation.workload import Phase
 from nri_plugin.errors import UserError
-from nri_plugin.manifests import read_pods
+from nri_plugin.manifests.reader import read_pods
 from nri_plugin.nri import framing, messages
 from nri_plugin.placement.quantity import parse_quantity
 from nri_plugin.placement.request import Refusal

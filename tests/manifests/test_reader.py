@@ -8,8 +8,7 @@ import yaml
 from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.workload import Qos
 from nri_plugin.errors import UserError
-from nri_plugin.manifests import read_pods
-from nri_plugin.manifests.reader import MAX_PODS, MAX_WARNINGS
+from nri_plugin.manifests.reader import MAX_PODS, MAX_WARNINGS, read_pods
 from nri_plugin.manifests.spec import MAX_CONTAINERS
 from nri_plugin.placement.resources import Resources
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nri_plugin.allocation.workload import Qos
-from nri_plugin.manifests import ContainerManifest, PodManifest
+from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.placement.resources import Resources
 from nri_plugin.protos import nri_pb2 as nri
 from nri_plugin.protos import ttrpc_pb2 as ttrpc
