@@ -19,11 +19,9 @@ from nri_plugin.cli.options import (
 )
 from nri_plugin.control.client import ask
 from nri_plugin.errors import UserError
-from nri_plugin.manifests.cri import pod_sandbox
 from nri_plugin.manifests.pod import PodManifest
 from nri_plugin.manifests.reader import read_pods
-from nri_plugin.manifests.shape import shape_of
-from nri_plugin.nri.messages import size_of
+from nri_plugin.manifests.shape import shape_of, total_of
 from nri_plugin.placement.resources import HUGEPAGES
 
 MAX_CONTAINERS = 2000
@@ -102,7 +100,7 @@ def described(pod: PodManifest) -> object:
         "name": pod.name,
         "qos": pod.qos,
         "annotations": {key: text for key, text in pod.annotations.items() if is_ours(key)},
-        "total": size_of(pod_sandbox(pod).linux.pod_resources),
+        "total": total_of(pod),
     }
     return spec, shape_of(pod)
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nri_plugin.allocation.shape import ContainerShape, PodShape, Role
-from nri_plugin.manifests.cri import container_resources
+from nri_plugin.allocation.workload import Size
+from nri_plugin.manifests.cri import container_resources, pod_sandbox
 from nri_plugin.manifests.pod import ContainerManifest, PodManifest
 from nri_plugin.nri.messages import size_of
 from nri_plugin.placement.resources import HUGEPAGES
@@ -16,6 +19,11 @@ def shape_of(pod: PodManifest) -> PodShape:
             _add_pod_level_pages(containers, name, amount)
     total = pod.total_requests
     return PodShape(tuple(containers), total.millicpus, total.memory)
+
+
+def total_of(pod: PodManifest) -> Size:
+    """Return the pod's total as its sandbox will report it."""
+    return size_of(pod_sandbox(replace(pod, annotations={})).linux.pod_resources)
 
 
 def _add_pod_level_pages(containers: list[ContainerShape], name: str, total: int) -> None:

@@ -15,10 +15,8 @@ from nri_plugin.allocation.published import PublishedNode
 from nri_plugin.allocation.rules import Rules
 from nri_plugin.allocation.shape import Role
 from nri_plugin.allocation.workload import PodSpec, Qos
-from nri_plugin.manifests.cri import pod_sandbox
 from nri_plugin.manifests.pod import PodManifest
-from nri_plugin.manifests.shape import shape_of
-from nri_plugin.nri.messages import size_of
+from nri_plugin.manifests.shape import shape_of, total_of
 from nri_plugin.placement.request import Reason
 from nri_plugin.scheduler.looseness import TIGHT, Looseness, looseness_of
 from nri_plugin.topology.cpuset import EMPTY
@@ -48,9 +46,8 @@ class Demand:
     """A pod without its name. Replicas share one, and with it the answers that nodes remember."""
 
     def __init__(self, manifest: PodManifest) -> None:
-        annotations = ours(manifest.annotations)
+        annotations, total = ours(manifest.annotations), total_of(manifest)
         self.shape = shape_of(manifest)
-        total = size_of(pod_sandbox(replace(manifest, annotations={})).linux.pod_resources)
         self.spec = PodSpec(
             "", manifest.namespace, "", qos=manifest.qos, annotations=annotations, total=total
         )
