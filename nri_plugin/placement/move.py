@@ -46,6 +46,10 @@ def _starts(tables: Tables, owned: CpuMask, keep: CpuMask) -> Iterator[tuple[Cpu
     for start in dict.fromkeys(keep | each for part in parts for each in (part, owned ^ part)):
         if start and start != owned:
             yield start, tables.online
+    # A growth takes what is left beside it first, even where that costs a core or an L3 more.
+    for start in dict.fromkeys(filter(None, (owned, keep))):
+        for level in (tables.l3s, tables.nodes):
+            yield start, tables.online & ~level.around(start) | tables.cores.around(start)
     if not keep:
         yield 0, tables.nodes.around(owned)
         yield 0, tables.online
@@ -62,9 +66,9 @@ def _from(
     room = replace(room, available=free - kept)
     again = Attempt(attempt.tables, attempt.request, room, attempt.policy, attempt.lenient)
     placement = resize(Owned(grants, before.keep, before.pinned), again)
-    kept = owned & placement.cpus
-    moved = f"It moved to a tighter fit, and kept {len(kept)} of its {len(owned)} CPUs."
-    placement.why = (moved, *(() if start else placement.why))
+    if (kept := owned & placement.cpus) != owned:
+        moved = f"It moved to a tighter fit, and kept {len(kept)} of its {len(owned)} CPUs."
+        placement.why = (moved, *(() if start else placement.why))
     return placement
 
 

@@ -120,3 +120,18 @@ def test_a_move_is_valid_and_as_tight_as_either_a_new_container_or_an_ordinary_r
         assert spans[0] == min(spans)
         moved += not (owned <= found or found <= owned)
     assert moved
+
+
+@pytest.mark.parametrize(
+    ("machine", "own", "free", "keep", "expected"),
+    [
+        case("an L3", grid(sockets=2, l3s=2, cores=2), "6", "3,11,13", "6", "3,6,11"),
+        case("a core", TWO_L3S, "10", "7,11,15", "10", "7,10,15"),
+        case("its own CPU", TWO_L3S, "10", "5,8,13", "", "5,10,13"),
+    ],
+)
+def test_what_is_left_beside_it_is_passed_over_if_it_would_cost(machine, own, free, keep, expected):
+    taken = machine.online - cpus(own) - cpus(free) - cpus("0")
+    found = resize(machine, [own], 3, keep=keep, taken=str(taken), reserved="0", movable=True)
+    assert found.cpus == cpus(expected)
+    assert not any("moved" in each for each in found.why)
