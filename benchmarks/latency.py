@@ -144,10 +144,10 @@ def _replies(bench: Rig, seconds: float) -> list[float]:
 
 
 def _around_self_checks(bench: Rig, seconds: float) -> tuple[list[float], list[float]]:
-    """A check is under way once it has read the first shared container's file, but not the last."""
+    """A check is under way once it has read the first pinned container's file, but not the last."""
     first, last = (
-        bench.node.cgroups.root / pod.containers["app-0"].cgroup / "cpuset.cpus"
-        for pod in (bench.shared[0], bench.shared[-1])
+        bench.node.cgroups.root / pod.containers["app"].cgroup / "cpuset.cpus"
+        for pod in (bench.exclusive[0], bench.exclusive[-1])
     )
     probe = bench.node.add(make_pod("probe", 4))
     quiet: list[float] = []
@@ -163,12 +163,11 @@ def _around_self_checks(bench: Rig, seconds: float) -> tuple[list[float], list[f
             os.utime(path, (0, 0))
 
     mark_unread()
-    bench.node.port.observers.append(sort)
     # A check is over in milliseconds. Containers that never start give the most replies in it.
     end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        bench.node.runtime.remove(probe.begin_create("app"))
-    bench.node.port.observers.remove(sort)
+    with bench.observing(sort):
+        while time.monotonic() < end:
+            bench.node.runtime.remove(probe.begin_create("app"))
     return quiet, checking
 
 

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
     from nri_plugin.kube.connection import Connection
 
-FIELD_MANAGER = "nri-cpuset"
 PAGE = 10
 WATCH_S = 25
 """A watch is renewed after one to two times this, before a load balancer cuts it for being idle.

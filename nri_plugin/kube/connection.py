@@ -16,7 +16,7 @@ from lightkube.config.models import Cluster, User
 
 from nri_plugin.config.kubeconfig import Login
 from nri_plugin.errors import UserError
-from nri_plugin.kube.api import FIELD_MANAGER
+from nri_plugin.kube import FIELD_MANAGER
 
 TIMEOUT_S = 10.0
 FAILURES = (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError)

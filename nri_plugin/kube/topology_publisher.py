@@ -15,8 +15,9 @@ from nri_plugin.allocation.outcome import Outcome
 from nri_plugin.allocation.published import PREFIX
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.mode import Mode
+from nri_plugin.kube import FIELD_MANAGER
 from nri_plugin.kube.agenda import Agenda
-from nri_plugin.kube.api import FIELD_MANAGER, Api, ApiFailure, Resource
+from nri_plugin.kube.api import Api, ApiFailure, Resource
 from nri_plugin.kube.choice_follower import ChoiceFollower
 from nri_plugin.kube.fingerprint import pods_fingerprint
 from nri_plugin.kube.pods import Pods
