@@ -20,6 +20,7 @@ from tests.daemon.support import metric
 
 _PODS, _IN_POOL, _BURSTABLE = 250, 20, 500
 _RESIDENT_MIB = 70
+_RESTARTS = 20
 
 
 def installed(options: Options) -> Iterator[Row]:
@@ -32,8 +33,8 @@ def installed(options: Options) -> Iterator[Row]:
         burstable = sum(pod.manifest.qos is Qos.BURSTABLE for pod in bench.shared)
         bench.add_burstable(_BURSTABLE - burstable)
         yield from _creations(bench, options.rounds // 3 + 1)
-        # Each pod takes the API server several times as long as it does the stand-in.
-        yield growth_row(bench, options.events // 5)
+        # A new pod takes the API server long, so most events are of containers that restart.
+        yield growth_row(bench, options.events, _RESTARTS)
         _require_in_force(bench)
 
 

@@ -20,10 +20,10 @@ def memory(options: Options) -> Iterator[Row]:
         yield growth_row(bench, options.events)
 
 
-def growth_row(bench: Rig, events: int) -> Row:
+def growth_row(bench: Rig, events: int, restarts: int = 0) -> Row:
     bench.churn_for(min(events // 3, _FILLS_CACHES))
     before = bench.memory_mib()
-    bench.churn_for(events)
+    bench.churn_for(events, restarts)
     after = bench.memory_mib()
     detail = f"{before:.1f} to {after:.1f} MiB"
     return Row(f"Growth over {events:,} events", after - before, " MiB", _FLAT_MIB, detail)

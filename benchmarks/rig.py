@@ -233,8 +233,8 @@ class Rig:
 
         return self.observing(note)
 
-    def churn_for(self, events: int) -> None:
-        """Churn until the plugin has had this many events."""
+    def churn_for(self, events: int, restarts: int = 0) -> None:
+        """Churn until the plugin has had this many events, with so many `restarts` for each pod."""
         sent = 0
 
         def note(*_: object) -> None:
@@ -244,6 +244,9 @@ class Rig:
         with self.observing(note):
             while sent < events and self.node.port.connected:
                 self.churn()
+                for pod in self.random.sample(self.shared, restarts):
+                    pod.restart(pod.manifest.containers[0].name)
+                    pod.collect_garbage()
 
     def memory_mib(self, kind: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.node.daemon.pid}/status").read_text()
