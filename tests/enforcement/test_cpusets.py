@@ -94,8 +94,10 @@ def test_with_neither_socket_files_are_written_and_properties_follow(host):
     node.daemon.start()
     pool = M16.online - node.run(make_pod("db", 2)).cpus()
     assert node.shared_cpus() == pool
+    wait_until(lambda: "cannot reach systemd" in node.daemon.log)
     systemd.listen()
     wait_until(lambda: systemd.allowed.get(BURSTABLE) == pool)
+    node.daemon.stop()  # The log is written behind the replies.
     assert node.daemon.log.count("cannot reach systemd") == 1
 
 
