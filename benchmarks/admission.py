@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from benchmarks import placement
 from nri_plugin.placement.conflicts import conflict
 from nri_plugin.placement.placer import Placer
 from nri_plugin.placement.policy import CpuOption, Policy, Strategy, TopologyPolicy
@@ -16,7 +17,7 @@ from nri_plugin.simulation.machine_file import load_machine
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, NodeSet
 from nri_plugin.topology.machine import Cpu, Machine, NumaNode
 
-SIZES = (1, 2, 2, 3, 4, 4, 4, 6, 8, 8, 12, 16, 24, 40)
+SIZES = (*placement.SIZES, 24, 40)
 ARRIVALS = 400
 LOAD = 0.7
 TAIL_TARGET = 25

@@ -15,9 +15,9 @@ from nri_plugin.errors import UserError, suggest
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.kubelet import (
     KubeletService,
-    find_kubelet,
     find_service,
     kubelet_arguments,
+    kubelet_beside,
 )
 from nri_plugin.host.discovery.programs import flag_value
 from nri_plugin.host.sysfs import read_machine
@@ -82,9 +82,8 @@ def _of_node(config: Config) -> dict[str, Any]:
     act, so a config that copied them would change at the pod's next start.
     """
     host = HostFiles(config.host_root)
-    service = find_service(host)
-    _require_visible(host, service)
-    kubelet = find_kubelet(host, service, str(host.theirs(config.kubelet_config)))
+    _require_visible(host, find_service(host))
+    kubelet = kubelet_beside(config)
     if kubelet and kubelet.root and host.ours(kubelet.root) != config.kubelet_root:
         raise UserError(f"kubelet's directory is {kubelet.root}; set the chart's kubeletRoot to it")
     theirs = carried_over(kubelet, read_machine(host.root), was_static=False)

@@ -12,7 +12,7 @@ from nri_plugin.config.paths import HostPaths
 from nri_plugin.config.schema import Config
 from nri_plugin.errors import UserError
 from nri_plugin.host.discovery.files import HostFiles
-from nri_plugin.host.discovery.kubelet import find_kubelet, find_service
+from nri_plugin.host.discovery.kubelet import kubelet_beside
 from nri_plugin.host.kernelfile import read_text
 from nri_plugin.host.sysfs import nodes_with_ordinary_memory, present_cpus, read_machine
 from nri_plugin.placement.conflicts import conflict
@@ -74,7 +74,7 @@ def _reservation(config: Config) -> tuple[CpuSet, int, str]:
         return config.reserved_cpus or EMPTY, math.ceil(config.reserved_amount), config.source
     host = HostFiles(config.host_root)
     try:
-        kubelet = find_kubelet(host, find_service(host), str(host.theirs(config.kubelet_config)))
+        kubelet = kubelet_beside(config)
         if kubelet is None or kubelet.missing_file:
             path = host.ours(kubelet.missing_file) if kubelet else config.kubelet_config
             raise UserError(f"found no kubelet config at {path}")

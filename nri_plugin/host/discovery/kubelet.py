@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nri_plugin.config.kubelet_files import read_kubelet_config
-from nri_plugin.config.schema import read_settings
+from nri_plugin.config.schema import Config, read_settings
 from nri_plugin.config.values import boolean, pairs
 from nri_plugin.host.discovery.files import HostFiles
 from nri_plugin.host.discovery.nested import merged
@@ -105,6 +105,12 @@ class Kubelet:
 def find_service(host: HostFiles) -> KubeletService:
     unit = _unit(host)
     return _rancher_service(host, unit) if unit in _RANCHER_UNITS else KubeletService(unit)
+
+
+def kubelet_beside(config: Config) -> Kubelet | None:
+    """Read the settings of the kubelet on the node that `config` is for."""
+    host = HostFiles(config.host_root)
+    return find_kubelet(host, find_service(host), str(host.theirs(config.kubelet_config)))
 
 
 def find_kubelet(host: HostFiles, service: KubeletService, default_file: str) -> Kubelet | None:
