@@ -21,11 +21,12 @@ def memory(options: Options) -> Iterator[Row]:
 
 
 def growth_row(bench: Rig, events: int, restarts: int = 0) -> Row:
+    """Count only anonymous memory: the kernel may drop pages of code, which would hide a leak."""
     bench.churn_for(min(events // 3, _FILLS_CACHES))
-    before = bench.memory_mib()
+    before = bench.memory_mib("RssAnon")
     bench.churn_for(events, restarts)
-    after = bench.memory_mib()
-    detail = f"{before:.1f} to {after:.1f} MiB"
+    after = bench.memory_mib("RssAnon")
+    detail = f"{before:.1f} to {after:.1f} MiB, of {bench.memory_mib():.1f} resident"
     return Row(f"Growth over {events:,} events", after - before, " MiB", _FLAT_MIB, detail)
 
 

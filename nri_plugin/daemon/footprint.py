@@ -6,7 +6,7 @@ import ctypes
 import gc
 import sys
 
-_M_ARENA_MAX = -8
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 _libc = ctypes.CDLL(None)
 
@@ -15,9 +15,11 @@ def keep_small() -> None:
     """Call this before any thread starts, and before the API's client is loaded."""
     # httpcore loads HTTP/2 wherever that is installed. We speak only HTTP/1.1.
     sys.modules.setdefault("h2", None)  # type: ignore[arg-type]
-    # glibc would give each thread a heap of its own, and reuse none of one's free room for another.
     if mallopt := getattr(_libc, "mallopt", None):
+        # glibc would give each thread a heap, and reuse none of one's free room for another.
         mallopt(_M_ARENA_MAX, 1)
+        # It would also raise this default, and large buffers would then leave holes in the heap.
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def collect_garbage() -> None:
