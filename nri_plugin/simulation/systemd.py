@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from jeepney import HeaderFields, Message, Parser, new_error, new_method_return
 
@@ -156,20 +157,24 @@ class StandInSystemd:
             return new_method_return(call, "a(usssoo)", ([],))
         unit, runtime, properties = call.body
         cgroup = _cgroup_of(unit, self._cgroups)
-        if not (cgroup and runtime):
-            return new_error(call, "org.freedesktop.systemd1.NoSuchUnit", "s", ("not found",))
-        for name, (_, value) in properties:
-            self.calls.append((unit, name))
-            if name == "AllowedCPUs":
-                cpus = CpuSet(int.from_bytes(value, "little"))
-                self.set_property(cgroup, name, cpus)
-                self.allowed[unit] = cpus
-                self.given.append(cpus)
-            elif name == "CPUWeight":
-                self.set_property(cgroup, name, "" if value == _INFINITY else value)
-            else:
-                self._cgroups.set_quota_per_second(cgroup, None if value == _INFINITY else value)
-        return new_method_return(call)
+        if cgroup and runtime:
+            with suppress(FileNotFoundError):  # Its pod may end meanwhile, in another thread.
+                for name, (_, value) in properties:
+                    self._take_property(unit, cgroup, name, value)
+                return new_method_return(call)
+        return new_error(call, "org.freedesktop.systemd1.NoSuchUnit", "s", ("not found",))
+
+    def _take_property(self, unit: str, cgroup: str, name: str, value: Any) -> None:
+        self.calls.append((unit, name))
+        if name == "AllowedCPUs":
+            cpus = CpuSet(int.from_bytes(value, "little"))
+            self.set_property(cgroup, name, cpus)
+            self.allowed[unit] = cpus
+            self.given.append(cpus)
+        elif name == "CPUWeight":
+            self.set_property(cgroup, name, "" if value == _INFINITY else value)
+        else:
+            self._cgroups.set_quota_per_second(cgroup, None if value == _INFINITY else value)
 
 
 def _cpus(listed: str) -> CpuSet:
