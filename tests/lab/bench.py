@@ -1,6 +1,6 @@
 """What the daemon costs on a node with real systemd and a real kernel, beside kubelet's own policy.
 
-usage: python -m tests.lab.bench [targets] [starts] [busy] [switches]
+usage: python -m tests.lab.bench [burst] [pool] [starts] [busy] [switches]
 
 It uses the running guest, or boots one, and discards it at the end. The figures come from an
 emulator, so only their ratios mean anything.
@@ -22,7 +22,7 @@ TRACE_S = 15
 OVERLAP_LIMIT_S = 40
 REPLIES = ("RunPodSandbox", "CreateContainer", "StartContainer", "PostStartContainer")
 IN_POOL = 40
-BURST, BURSTS = 10, 3
+BURST, BURSTS = 10, 4
 CATCH_UP_S = 3
 """By then the daemon has told systemd of the last pod's exit."""
 
@@ -181,7 +181,9 @@ def report_slowest_replies(node):
 
 def report_service(node):
     peak = int(node.sh(f"cat {OUR_CGROUP}/memory.peak")) / 2**20
-    resident = node.sh(f"grep -E 'VmHWM|VmRSS' /proc/{node.service('MainPID')}/status | xargs")
+    resident = node.sh(
+        f"grep -E 'VmHWM|VmRSS|RssAnon' /proc/{node.service('MainPID')}/status | xargs"
+    )
     throttled = node.sh(f"grep -E 'nr_periods|throttled' {OUR_CGROUP}/cpu.stat | xargs")
     print(f"the service: peak memory {peak:.0f} MiB with its page cache; {resident}; {throttled}")
 
@@ -203,7 +205,8 @@ def replies_of_a_start(node, label):
 
 
 def bursts(node, label):
-    """Return the median of the seconds from creating many exclusive pods until the last runs."""
+    """Return, for several tries, the seconds from creating many pods until the last runs."""
+    node.delete(*node.run(manifest("warming-up")))  # kubelet may only just have started.
     first_command = (
         f"echo began $(cat /proc/uptime) $(grep Cpus_allowed_list /proc/self/status); {IDLE}"
     )
@@ -218,24 +221,26 @@ def bursts(node, label):
         node.kubectl("delete", "pod", *(pod.name for pod in pods))
         node.delete(*pods)
     print(f"{BURST} pods at once, {label}: {', '.join(f'{each:.1f}' for each in times)} s")
-    return median(times)
+    return times
 
 
 def report_target(what, value, most):
     print(f"{what}: {value:.3g}, at most {most}: {'pass' if value <= most else 'MISS'}", flush=True)
 
 
-def targets(node):
-    """The targets that need real systemd, with the config that `install` writes."""
-    config = node.sh(f"cat {CONFIG}")
-    assert all(each in config for each in ("hostIsolation: slices", "kubeconfig:")), config
+def burst(node):
+    """Ours goes first and last, so that a guest that slows down favours neither policy."""
+    ours, static = bursts(node, "nri-cpuset"), []
     with static_policy(node):
-        node.delete(*node.run(manifest("warming-up")))  # kubelet has only just started.
-        static = bursts(node, "static policy")
+        for _ in range(2):
+            static += bursts(node, "static policy")
     node.connected()
-    node.delete(*node.run(manifest("warming-up")))
-    report_target("a burst / under the static policy", bursts(node, "nri-cpuset") / static, 1.1)
+    ours += bursts(node, "nri-cpuset")
+    report_service(node)
+    report_target("a burst / under the static policy", median(ours) / median(static), 1.1)
 
+
+def with_a_full_pool(node):
     alone = replies_of_a_start(node, "alone")
     for first in range(0, IN_POOL, 10):
         node.run(*(manifest(f"in-pool-{n}", "50m") for n in range(first, first + 10)))
@@ -276,7 +281,13 @@ def switches(node):
         count_switches(node, "static policy")
 
 
-STAGES = {"targets": targets, "starts": starts, "busy": with_every_cpu_busy, "switches": switches}
+STAGES = {
+    "burst": burst,
+    "pool": with_a_full_pool,
+    "starts": starts,
+    "busy": with_every_cpu_busy,
+    "switches": switches,
+}
 
 
 def main():
@@ -288,6 +299,8 @@ def main():
     try:
         node.drain()
         product.install(node)
+        config = node.sh(f"cat {CONFIG}")
+        assert all(each in config for each in ("hostIsolation: slices", "kubeconfig:")), config
         for stage in stages:
             stage(node)
             node.drain()
