@@ -1,6 +1,6 @@
 """What the daemon costs on a node with real systemd and a real kernel, beside kubelet's own policy.
 
-usage: python -m tests.lab.bench [burst] [pool] [starts] [busy] [switches]
+usage: python -m tests.lab.bench [burst] [pool] [starts] [busy] [switches] [installs]
 
 It uses the running guest, or boots one, and discards it at the end. The figures come from an
 emulator, so only their ratios mean anything.
@@ -8,10 +8,12 @@ emulator, so only their ratios mean anything.
 
 import re
 import sys
+import time
 from contextlib import contextmanager
 from statistics import median
 
 from tests.lab import product
+from tests.lab.chart import charted
 from tests.lab.guest import eventually, is_running, lab
 from tests.lab.node import CONFIG, FORGET_POLICY, KUBELET_CONFIG, OUR_CGROUP, Node
 from tests.lab.pods import IDLE, SPIN, container, manifest
@@ -240,10 +242,14 @@ def burst(node):
     report_target("a burst / under the static policy", median(ours) / median(static), 1.1)
 
 
-def with_a_full_pool(node):
-    alone = replies_of_a_start(node, "alone")
+def fill_pool(node):
     for first in range(0, IN_POOL, 10):
         node.run(*(manifest(f"in-pool-{n}", "50m") for n in range(first, first + 10)))
+
+
+def with_a_full_pool(node):
+    alone = replies_of_a_start(node, "alone")
+    fill_pool(node)
     beside = replies_of_a_start(node, f"beside {IN_POOL} Guaranteed pods")
     report_target("a start's replies beside them / alone", beside / alone, 3)
     report_service(node)
@@ -281,12 +287,37 @@ def switches(node):
         count_switches(node, "static policy")
 
 
+def seconds_of(work, *arguments):
+    began = time.monotonic()
+    work(*arguments)
+    return time.monotonic() - began
+
+
+def time_installs(node, label):
+    upgrade = seconds_of(product.install_package, node)
+    node.sh("dpkg --purge nri-cpuset")
+    first = seconds_of(product.install_package, node)
+    with charted(node) as chart:
+        chart.as_printed("helm uninstall")
+        helm = seconds_of(chart.as_printed, "helm install")
+    print(f"{label}: package {first:.1f} s, its upgrade {upgrade:.1f} s, chart {helm:.1f} s")
+
+
+def installs(node):
+    """Each returns once the daemon is ready. This leaves the package on the node."""
+    product.install_package(node)
+    time_installs(node, "installing on an empty node")
+    fill_pool(node)
+    time_installs(node, f"installing beside {IN_POOL} Guaranteed pods")
+
+
 STAGES = {
     "burst": burst,
     "pool": with_a_full_pool,
     "starts": starts,
     "busy": with_every_cpu_busy,
     "switches": switches,
+    "installs": installs,
 }
 
 
