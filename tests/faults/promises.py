@@ -99,7 +99,10 @@ class Promises:
     def _total(self, pod):
         """In millicpus. kubelet lowers the cgroup's weight only once a shrink has been applied."""
         halves = round(int(self.node.cgroups.read(pod.cgroup, "cpu.weight")) / 19.5)
-        return max(500 * halves, pod.manifest.need.millicpus)
+        # A container that was recreated at a new size has that, though no weight was raised for it.
+        running = () if is_pod_level(pod) else filter(pod.is_running, pod.containers)
+        applied = sum(pod.applied(name).requests.millicpus for name in running)
+        return max(500 * halves, pod.manifest.need.millicpus, applied)
 
     def _check_shared(self, pod, name, entry):
         """It has its quota. One that shows the pod's total shares that with its neighbours."""
