@@ -29,5 +29,5 @@ if [ -f "$venv/pyvenv.cfg" ]; then
     done
 fi
 
-# A first install may precede the runtime's, as in a node's image. A failed upgrade stops a roll-out.
+# A first install may precede the runtime's, as in a node's image. Only a failed upgrade is an error.
 [ -z "$failed" ] || [ -z "$upgrade" ]
