@@ -12,6 +12,6 @@ from tests.faults.run import fault_run
 events, seed = [*map(int, sys.argv[1:]), *(100_000, 1)[len(sys.argv) - 1 :]]
 run = fault_run(events, seed)
 print(dict(run.counts))
-last_quarter = run.resident_mib[-len(run.resident_mib) // 4 :]
-print(f"resident in the last quarter: {min(last_quarter):.1f} to {max(last_quarter):.1f} MiB")
+last_quarter = run.anonymous_mib[-len(run.anonymous_mib) // 4 :]
+print(f"anonymous in the last quarter: {min(last_quarter):.1f} to {max(last_quarter):.1f} MiB")
 assert max(last_quarter) - min(last_quarter) < 1

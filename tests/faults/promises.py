@@ -79,7 +79,8 @@ class Promises:
                 growing = "resizing_to" in entry and annotation(pod, "scale-down-delay")
                 most = max(size.limits.millicpus, self._total(pod) if growing else 0)
                 assert 1000 * len(cpus) <= most, (entry, size)
-            if not entry.keys() & {"notice", "resizing_to"}:
+            # Any other pod asks for just what its containers do, and each is bounded above.
+            if is_pod_level(pod) and not entry.keys() & {"notice", "resizing_to"}:
                 by_pod[pod] += 1000 * len(cpus)
             if 1000 * len(cpus) == size.limits.millicpus:
                 before = self.placed.get(container.id, cpus)
@@ -99,10 +100,7 @@ class Promises:
     def _total(self, pod):
         """In millicpus. kubelet lowers the cgroup's weight only once a shrink has been applied."""
         halves = round(int(self.node.cgroups.read(pod.cgroup, "cpu.weight")) / 19.5)
-        # A container that was recreated at a new size has that, though no weight was raised for it.
-        running = () if is_pod_level(pod) else filter(pod.is_running, pod.containers)
-        applied = sum(pod.applied(name).requests.millicpus for name in running)
-        return max(500 * halves, pod.manifest.need.millicpus, applied)
+        return max(500 * halves, pod.manifest.need.millicpus)
 
     def _check_shared(self, pod, name, entry):
         """It has its quota. One that shows the pod's total shares that with its neighbours."""

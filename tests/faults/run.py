@@ -64,8 +64,8 @@ class FaultRun:
         self.counts = Counter()
         self.promises = Promises(node, self.pods)
         self.refusals = Refusals(node, self.pods, self.counts, static_memory)
-        self.resident_mib = []
-        """At every hundredth step."""
+        self.anonymous_mib = []
+        """At every hundredth step. Pages of code are left out: dropping them would hide a leak."""
         self.disk = ExitStack()
         tree = DeviceTree(node.host.root)
         for numa in NODES:
@@ -256,7 +256,7 @@ class FaultRun:
         self.promises.check(settled)
         if self.counts["steps"] % 100 == 0:
             text = Path(f"/proc/{self.node.daemon.pid}/status").read_text()
-            self.resident_mib.append(int(re.search(r"VmRSS:\s*(\d+)", text)[1]) / 1024)
+            self.anonymous_mib.append(int(re.search(r"RssAnon:\s*(\d+)", text)[1]) / 1024)
 
     def _check_nothing_leaked(self):
         """The daemon finds the lost stops by itself."""
