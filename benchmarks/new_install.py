@@ -35,7 +35,7 @@ def installed(options: Options) -> Iterator[Row]:
         yield from _creations(bench, options.rounds // 3 + 1)
         # A new pod takes the API server long, so most events are of containers that restart.
         yield growth_row(bench, options.events, _RESTARTS)
-        _require_in_force(bench)
+        yield _resident(bench, f"with {_BURSTABLE} Burstable pods, after those events")
 
 
 def everything(options: Options) -> Iterator[Row]:

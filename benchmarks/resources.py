@@ -47,7 +47,7 @@ def idle_rows(
 
 
 def loaded(options: Options) -> Iterator[Row]:
-    """The peaks that size the service, with exclusive pods coming and going without a pause."""
+    """CPU and peak memory, with exclusive pods coming and going without a pause."""
     with loaded_rig(options, 500) as bench:
         bench.shared += [bench.run(0.5) for _ in range(50)]
         bench.node.daemon.restart()
