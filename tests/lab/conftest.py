@@ -97,7 +97,7 @@ def pytest_runtest_makereport(item):
             report.sections.append(("the logs of the chart's pods", logs))
     if report.failed and has_panicked():
         console = (STATE / "console.log").read_text(errors="replace")
-        report.sections.append(("the guest's kernel panicked", console[-3000:]))
+        report.sections.append(("the guest's kernel panicked", console[-12_000:]))
     return report
 
 
