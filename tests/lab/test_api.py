@@ -50,10 +50,12 @@ def test_describe_tells_the_cpus_a_refused_resize_and_a_late_pin(node):
     db.ask_for(10)
     described(node, db, r"Warning +CPUResizeRefused .*TopologyAffinityError")
     described(node, db, r"\n +Ready +True")
-    db.resize(2)
 
     before = label_written(node)
     node.sh("systemctl restart nri-cpuset")
+    grown = db.resize(3)
+    # The daemon is ready before its client is, so wait until that has written something.
+    eventually(lambda: described_cpus(node, db) == {"app": grown})
     assert (label(node), label_written(node)) == ("true", before)
 
     node.undo.callback(node.sh, "systemctl start nri-cpuset")
