@@ -60,6 +60,17 @@ def present_size(books: Books, container: Container, stored: ClaimRecord | None)
     return size._replace(millicpus=1000 * len(_charged(books, container, spec.cpus)) if own else 0)
 
 
+def only_lost_shares(container: Container, stored: ClaimRecord | None) -> bool:
+    """Whether a container that is listed without shares still has the size that was its own.
+
+    A kubelet that has lost its record of a container drops the shares in one update, and puts
+    them back in the next.
+    """
+    if not (stored and stored.surely_own and container.pod.spec.total.quota):
+        return False
+    return container.spec.size.millicpus == stored.millicpus
+
+
 def _stored_millicpus(stored: ClaimRecord) -> int | None:
     if stored.millicpus is not None:
         return stored.millicpus

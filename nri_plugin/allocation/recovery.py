@@ -12,7 +12,13 @@ from nri_plugin.allocation import inits, pod_level
 from nri_plugin.allocation.annotations import PodOptions
 from nri_plugin.allocation.books import Books
 from nri_plugin.allocation.events import Cause, Kind
-from nri_plugin.allocation.evidence import Evidence, Rank, present_size, weigh_evidence
+from nri_plugin.allocation.evidence import (
+    Evidence,
+    Rank,
+    only_lost_shares,
+    present_size,
+    weigh_evidence,
+)
 from nri_plugin.allocation.last_boot import expect, welcome_back
 from nri_plugin.allocation.lifecycle import make_way
 from nri_plugin.allocation.reconcile import guarded, read_options, reconcile_all
@@ -176,6 +182,7 @@ def _reinstate_all(books: Books, arrivals: _Arrivals, cause: Cause) -> dict[Cont
         found[container] = Evidence(NO_GRANT, Rank.NONE)
         with guarded(container):
             container.spec.size = present_size(books, container, stored)
+            container.spec.bare &= not only_lost_shares(container, stored)
             found[container] = weigh_evidence(books, container, stored)
     causes = {}
     for container in sorted(found, key=lambda each: (found[each].rank, found[each].doubts)):

@@ -121,9 +121,10 @@ def size_of(resources: nri_pb2.LinuxResources) -> Size:
 def resize_request(event: nri_pb2.Event, qos: Qos) -> ResizeRequest:
     """Decode an UpdateContainer, in which 0 means unchanged."""
     size, cpu = size_of(event.linux_resources), event.linux_resources.cpu
-    bare = qos is Qos.GUARANTEED and bool(cpu.shares.value) and _is_bare(size)
+    sets_cpu = bool(cpu.shares.value) and not (qos is Qos.GUARANTEED and _is_blank(cpu))
+    bare = qos is Qos.GUARANTEED and sets_cpu and _is_bare(size)
     return ResizeRequest(
-        (_sized_by_limit(size) if bare else size).millicpus if cpu.shares.value else None,
+        (_sized_by_limit(size) if bare else size).millicpus if sets_cpu else None,
         size.memory or None,
         size.quota if cpu.quota.value else None,
         cpu.period.value or None,
@@ -131,6 +132,15 @@ def resize_request(event: nri_pb2.Event, qos: Qos) -> ResizeRequest:
         size_of(event.container.linux.resources),
         bare,
     )
+
+
+def _is_blank(cpu: nri_pb2.LinuxCPU) -> bool:
+    """Whether an update has neither a request nor a limit, from a kubelet that sends limits.
+
+    A kubelet that has lost its record of a container resizes it as if from nothing: first its
+    memory, with these values, and then its CPU. No Guaranteed container can ask for them.
+    """
+    return cpu.shares.value == _FEWEST_SHARES and bool(cpu.period.value) and not cpu.quota.value
 
 
 def _is_bare(size: Size) -> bool:

@@ -192,6 +192,12 @@ class Pod:
         self._pod_level = pod_level
         return True
 
+    def forget_sizes(self) -> None:
+        """Lose kubelet's record of what is in force. `apply` then resizes as if from nothing."""
+        self._actual = {
+            name: ContainerManifest(name, role=c.role) for name, c in self._actual.items()
+        }
+
     def finish(self) -> None:
         """End the containers, sidecars last, and remove the sandbox's and the pod's cgroups."""
         if not self.finished:

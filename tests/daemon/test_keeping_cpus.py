@@ -1,8 +1,12 @@
 """A container keeps the CPUs that it is due, and no more, whatever happens around it."""
 
+import re
+
 import pytest
 
 from nri_plugin.allocation.workload import Qos
+from nri_plugin.manifests.cri import DEFAULT_CFS, linux_resources
+from nri_plugin.placement.resources import NOTHING, Resources
 from nri_plugin.simulation.manifest import make_pod
 from nri_plugin.topology.cpuset import CpuSet
 from tests.allocation.world import M16, M32, cpus
@@ -10,6 +14,7 @@ from tests.daemon.support import full_disk, metric, notice, status, wait_until, 
 
 STRICT = {"topologyManagerPolicy": "single-numa-node"}
 WHOLE_CORES = {"reservedSystemCPUs": "0,8", "cpuManagerPolicyOptions": "full-pcpus-only"}
+NO_CPU_VALUES = linux_resources(NOTHING, Resources(memory=64 << 20), DEFAULT_CFS)
 
 
 def row(node, name="app", pod="db"):
@@ -130,6 +135,37 @@ def test_a_runtime_that_lists_the_first_size_does_not_undo_a_resize(make_node, f
         wait_until(lambda: node.port.connected)
         assert (pod.cpus(), pod.quota(), row(node)["millicpus"]) == (*before, then * 1000)
         node.daemon.restart()
+
+
+@pytest.mark.parametrize(
+    ("containers", "total"),
+    [
+        pytest.param({"app": 2}, 0, id="alone"),
+        pytest.param({"helper": 1, "app": 5}, 0, id="two exclusive"),
+        pytest.param({"helper": 0.5, "app": 2}, 0, id="beside a fraction"),
+        pytest.param({"app": None}, 4, id="with its pod's total"),
+        pytest.param({"app": 2, "helper": None}, 4, id="beside one that inherits"),
+    ],
+)
+@pytest.mark.parametrize("restarts", [False, True], ids=["running", "restarted midway"])
+def test_a_kubelet_that_has_lost_its_record_of_sizes_moves_nothing(
+    node, containers, total, restarts
+):
+    pod = node.run(make_pod("db", containers, pod_cpus=total))
+
+    def found():
+        return [(pod.cpus(name), pod.quota(name)) for name in containers]
+
+    before = found()
+    pod.forget_sizes()
+    if restarts:
+        node.runtime.update(pod.containers["app"], NO_CPU_VALUES, False)
+        node.daemon.stop()
+        node.daemon.start()
+    assert pod.apply()
+    wait_until(lambda: found() == before)
+    node.daemon.stop()
+    assert set(re.findall(r"default/db/\w+: (\w+)", node.daemon.log)) <= {"allocated", "recovered"}
 
 
 def test_a_stale_record_does_not_outrank_a_spec_and_a_cgroup_that_agree(make_node):

@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 
 from tests.lab.guest import eventually
@@ -7,6 +10,7 @@ from tests.lab.processes import cpulist
 
 pytestmark = pytest.mark.lab
 
+SIZES_IN_FORCE = "/var/lib/kubelet/actuated_pods_state"
 # Prints the time, the two files and its own CPUs, whenever one of them changes.
 WATCH_NOTICES = """trap exit TERM; while sleep 0.5; do
     read now _ </proc/uptime
@@ -118,6 +122,23 @@ def test_a_container_moves_between_shared_and_exclusive(node):
     (other,) = node.run(manifest("other", 2))
     assert pod.cpus() == ALL - other.first_cpus()
     assert pod.status()["restartCount"] == 0
+
+
+def test_a_kubelet_that_has_lost_its_record_of_sizes_moves_nothing(node):
+    (pod,) = node.run(manifest("amnesia", containers=[container("helper", 1), container("app", 5)]))
+    before = [pod.first_cpus(name) for name in ("helper", "app")]
+
+    def recorded_limits():
+        pods = json.loads(json.loads(node.sh(f"cat {SIZES_IN_FORCE}"))["data"])["entries"]
+        containers = pods.get(pod.uid, {}).get("ContainerResources", {})
+        return {name: each.get("limits", {}).get("cpu") for name, each in containers.items()}
+
+    node.sh(f"systemctl stop kubelet; rm {SIZES_IN_FORCE}; systemctl start kubelet")
+    eventually(lambda: recorded_limits() == {"helper": "1", "app": "5"})
+
+    assert [pod.cpus(name) for name in ("helper", "app")] == before
+    assert re.findall(r"default/amnesia/\w+: (\w+)", node.journal()) == ["allocated"] * 2
+    eventually(lambda: pod.quotas() == ["max", "max"])
 
 
 @pytest.mark.every_form

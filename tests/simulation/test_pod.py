@@ -74,6 +74,18 @@ def test_a_pod_level_resize_updates_those_that_inherit_and_drops_their_shares(no
     assert numbers(pod.sandbox.message.linux.pod_resources) == (4096, 400_000, 192)
 
 
+def test_without_its_record_kubelet_first_sends_no_cpu_values(node, connect):
+    connect(node.port)
+    pod = node.run(make_pod("a", {"helper": 1, "app": 5}))
+    sent = record(node)
+    pod.forget_sizes()
+    assert pod.apply()
+    assert updates(sent) == [
+        *(("helper", 2, 0, 64), ("app", 2, 0, 64)),
+        *(("helper", 1024, 100_000, 64), ("app", 5120, 500_000, 64)),
+    ]
+
+
 def test_a_pod_level_resize_of_memory_drops_the_shares_and_restores_the_quota(node, connect):
     connect(node.port)
     pod = node.run(make_pod("a", None, pod_cpus=2))
