@@ -20,7 +20,7 @@ def strict(node):
 @pytest.mark.every_suite
 @pytest.mark.usefixtures("strict")
 @pytest.mark.every_form
-def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node):
+def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node, form):
     node.sh(f"systemd-run --unit=lab-busy --property=CPUQuota=10% sh -c '{SPIN}'")
     node.undo.callback(node.sh, "systemctl stop lab-busy")
 
@@ -45,7 +45,9 @@ def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node):
     node.sh("systemctl stop nri-cpuset")
     node.undo.callback(node.sh, "systemctl start nri-cpuset")
     (unseen,) = node.run(manifest("unseen", 2))
-    assert unseen.first_cpus() == ALL - first - RESERVED
+    # Only systemd's drop-in can hold a new pod to the pool. Partitions spare just their own CPUs.
+    spared = first if form == "chart-cgroupfs" else first | RESERVED
+    assert unseen.first_cpus() == ALL - spared
 
     node.sh("systemctl start nri-cpuset")
     eventually(lambda: len(unseen.cpus()) == 2)
