@@ -53,7 +53,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_suite: also runs on trixie")
     config.addinivalue_line("markers", "suites(*names): runs only on these of the lab's suites")
-    config.addinivalue_line("markers", "thorough(*suites): left out by --lab-brief, or on these")
+    config.addinivalue_line("markers", "thorough: left out by --lab-brief")
     config.addinivalue_line("markers", "chart_only: runs only against the chart, with --lab-form")
     config.addinivalue_line("markers", "every_form: also runs against the chart, with --lab-form")
     if config.getoption("lab_reuse", False) and not config.getoption("lab_suite"):
@@ -66,11 +66,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("suite", named.args if named else SUITES[: 2 if everywhere else 1])
 
 
-def is_thorough(item):
-    marker = item.get_closest_marker("thorough")
-    return bool(marker) and item.callspec.params["suite"] in (marker.args or SUITES)
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     ours = [item for item in items if item.path.parent == _HERE]
@@ -81,7 +76,7 @@ def pytest_collection_modifyitems(config, items):
     else:
         ours = [item for item in ours if {"every_form", "chart_only"} & set(item.keywords)]
     if config.getoption("lab_brief", False):
-        ours = [item for item in ours if not is_thorough(item)]
+        ours = [item for item in ours if "thorough" not in item.keywords]
     for suite in SUITES:
         if config.getoption("lab_suite", None) in (suite, None):
             items += [item for item in ours if item.callspec.params["suite"] == suite]

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.lab
 ISOLATED = {12, 13, 14, 15}
 
 
+@pytest.mark.thorough
 def test_pods_start_on_the_same_cpus_after_a_reboot_and_isolcpus_works(node):
     # A static pod starts as soon as kubelet does, long before the API server is back.
     early = json.dumps(manifest("early", 2))

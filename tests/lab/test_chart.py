@@ -98,6 +98,7 @@ def test_the_daemons_token_writes_only_its_own_nodes_pods(node):
     assert b"the node of its own pod" in answer
 
 
+@pytest.mark.thorough
 def test_a_node_pools_config_is_followed_and_a_crash_is_mended_in_the_same_container(node):
     (pod,) = node.run(manifest("db", 2))
     cpus, daemon = pod.first_cpus(), node.service("MainPID")

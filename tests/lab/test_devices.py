@@ -167,6 +167,7 @@ def has_gadget(node, pod, name="app"):
 
 
 @pytest.mark.every_suite
+@pytest.mark.thorough
 def test_only_the_runtime_and_systemd_take_a_hooked_device_away(node, suite):
     runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "hooked"}
     apply(node, runtime_class | {"metadata": {"name": "hooked"}})

@@ -62,6 +62,7 @@ def test_running_pods_never_notice_a_kill_for_memory_during_churn(node):
     assert steady.status()["restartCount"] == 0
 
 
+@pytest.mark.thorough
 def test_pods_start_exclusive_while_systemd_keeps_reloading(node):
     connections = node.metric("connections_total")
     loop = "while sleep 1; do systemctl daemon-reload; done"

@@ -9,7 +9,7 @@ from tests.lab.processes import cpulist
 from tests.lab.product import README_COMMANDS
 from tests.lab.switches import threads_of, traced
 
-pytestmark = [pytest.mark.lab, pytest.mark.every_suite, pytest.mark.thorough("trixie")]
+pytestmark = [pytest.mark.lab, pytest.mark.every_suite]
 
 ASSERTED = "/run/systemd/system/kubepods-.slice.d/nri-cpuset.connected"
 # The kernel would put these on idle CPUs, if it were allowed to.

@@ -10,7 +10,7 @@ from tests.lab.guest import eventually
 from tests.lab.node import ALL, CONFIG
 from tests.lab.pods import manifest
 
-pytestmark = [pytest.mark.lab, pytest.mark.suites("bookworm"), pytest.mark.thorough]
+pytestmark = [pytest.mark.lab, pytest.mark.suites("bookworm")]
 
 FIRST_RELEASE = "f56f6ef"
 PREFIX = "/opt/nri-cpuset"

@@ -61,6 +61,7 @@ def test_host_daemons_and_unseen_pods_stay_off_exclusive_cpus(node, form):
 
 
 @pytest.mark.usefixtures("strict")
+@pytest.mark.thorough
 def test_kubelet_stays_healthy_on_a_full_node_with_spinners(node):
     spinners = container("app", then=f"for i in 1 2 3 4; do ({SPIN}) & done; trap exit TERM; wait")
     full, spinning = node.run(manifest("full", 13), manifest("spinning", app=spinners))

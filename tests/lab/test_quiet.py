@@ -14,7 +14,7 @@ from tests.lab.pods import IDLE, container, manifest
 from tests.lab.processes import cpulist
 from tests.lab.product import README_COMMANDS
 
-pytestmark = [pytest.mark.lab, pytest.mark.every_suite, pytest.mark.thorough("trixie")]
+pytestmark = [pytest.mark.lab, pytest.mark.every_suite]
 
 WORKQUEUE = "/sys/devices/virtual/workqueue/cpumask"
 DEFAULT = "/proc/irq/default_smp_affinity"
@@ -166,6 +166,7 @@ def test_a_quiet_pod_is_left_alone_and_the_host_gets_everything_back(node):
 
 @pytest.mark.every_form
 @pytest.mark.usefixtures("busy_host")
+@pytest.mark.thorough
 def test_own_interrupts_and_an_isolated_partition_end_with_an_exit_or_an_uninstall(node, form):
     before, managed = settings(node), read_only(node)
     own = set(map(int, node.sh("ls /sys/class/net/eth1/device/../msi_irqs").split()))

@@ -36,6 +36,7 @@ def add_handler(node, name, program):
     node.connected()
 
 
+@pytest.mark.thorough
 def test_a_pod_is_pinned_resized_and_restarted_under_crun(node):
     add_handler(node, "crun", "crun")
     spec = {"runtimeClassName": "crun", "initContainers": [sidecar("proxy", "200m")]}

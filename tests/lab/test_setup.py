@@ -19,6 +19,7 @@ def test_the_node_was_set_up_with_the_readmes_commands_and_doctor_agrees(node):
     node.sh("systemd-analyze security --threshold=27 nri-cpuset")
 
 
+@pytest.mark.thorough
 def test_doctor_names_each_way_in_which_the_node_is_broken(node):
     node.undo.callback(node.sh, "systemctl daemon-reload; systemctl restart containerd nri-cpuset")
     node.edit(
@@ -71,6 +72,7 @@ def has_device(pod):
     return "not permitted" not in said.stderr
 
 
+@pytest.mark.thorough
 def test_a_hooked_device_outlasts_an_upgrade_an_uninstall_and_a_first_install(node):
     shared, pinned = with_hooked_device(node, "shared"), with_hooked_device(node, "pinned", 2)
     node.sh(INSTALL)
@@ -134,6 +136,7 @@ def test_uninstall_leaves_nothing_behind(node):
     assert node.service("LoadState") == "not-found"
 
 
+@pytest.mark.thorough
 def test_a_node_moves_over_from_the_static_policy_without_moving_a_pod(node):
     node.undo.callback(node.drain)  # The neighbours' specs get cpusets from kubelet.
     node.undo.callback(node.sh, f"rm {CONFIG}; {FORGET_POLICY}; {INSTALL}")
@@ -160,6 +163,7 @@ def test_a_node_moves_over_from_the_static_policy_without_moving_a_pod(node):
     eventually(lambda: node.pool() == ALL)
 
 
+@pytest.mark.thorough
 def test_the_cgroupfs_driver(node):
     node.use_cgroupfs()
     assert node.pool() == ALL
