@@ -115,6 +115,9 @@ def test_upgrading_and_uninstalling(node):
     upgrade, uninstall = on_page("install.md")
     for example in (upgrade, *on_page("from-kubelet.md"), uninstall):
         run(node, example, "NODE=lab")
+    assert node.service("ActiveState") == "inactive"
+    # `uninstall` spares the node a reload, so until one systemd may still list the unit.
+    node.sh("systemctl daemon-reload")
     assert node.service("LoadState") == "not-found"
     assert node.attempt(f"ls {venv}").returncode
     assert not node.get("/api/v1/nodes/lab")["spec"].get("unschedulable")
